@@ -1,0 +1,36 @@
+"""What the two GPU back ends share: the device's limits, and how work is shared out."""
+
+import jax
+from jax.experimental import pallas as pl
+
+from kernels.block import Kernel, Operands, Unsupported
+
+_MAX_ELEMENTS = 2**31 - 2**24  # offsets are 32-bit, and the last block overhangs
+_MAX_SUMMING_PROGRAMS = 4 * 132  # four on each multiprocessor of an H100
+
+
+def check(backend: str, operands: Operands, min_capability: float) -> None:
+    if operands.template.size > _MAX_ELEMENTS:
+        raise Unsupported(
+            f'{backend} takes up to {_MAX_ELEMENTS} elements, not {operands.template.size}'
+        )
+    capability = compute_capability()
+    if capability is not None and capability < min_capability:
+        raise Unsupported(
+            f'{backend} needs compute capability {min_capability}, and this GPU has {capability}'
+        )
+
+
+def compute_capability() -> float | None:
+    """That of this process's NVIDIA GPU, if it has one."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if 'cuda' in device.client.platform_version else None
+
+
+def share_out(blocks: int, kernel: Kernel) -> tuple[int, int]:
+    """Returns the number of programs, and of blocks for each.
+
+    Every program writes a row of partial sums, so a kernel with sums gets fewer, longer ones.
+    """
+    steps = pl.cdiv(blocks, _MAX_SUMMING_PROGRAMS) if kernel.sums else 1
+    return pl.cdiv(blocks, steps), steps

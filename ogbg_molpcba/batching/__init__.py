@@ -1,0 +1,1 @@
+"""From molecules to batches: stacks of equal tiles, each holding whole molecules."""

@@ -1,0 +1,119 @@
+"""Runs a model over a mesh of devices: the tiles of a batch are shared among them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from ml_collections import ConfigDict
+
+from ogbg_molpcba import models
+from ogbg_molpcba.batching.batcher import Batcher
+from ogbg_molpcba.batching.graphs import Wiring
+from ogbg_molpcba.batching.order import ahead
+from ogbg_molpcba.data.molecules import Molecules
+from ogbg_molpcba.models.layers import Params
+
+AXIS = 'tiles'
+# On a CPU a tile's activations should stay in cache. On a TPU its dense products should be small.
+_TILE_NODES = {'cpu': 420, 'tpu': 230, 'gpu': None}
+
+
+class Executor:
+    def __init__(self, config: ConfigDict, devices: Sequence[Any] | None = None) -> None:
+        devices = devices or jax.devices()
+        self.config = config
+        self.platform = devices[0].platform
+        self.mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+        self.sharded = jax.NamedSharding(self.mesh, jax.P(AXIS))
+        self.replicated = jax.NamedSharding(self.mesh, jax.P())
+        self.forward = functools.partial(models.forward, config, dense=self.platform == 'tpu')
+        self._loops = config.fused and self.platform == 'cpu'
+        self.eval_step = jax.jit(self.on_each_device(self._apply, (jax.P(), jax.P(AXIS)), jax.P(AXIS)))
+
+    def batcher(
+        self, molecules: Molecules | None = None, indices: np.ndarray | slice = slice(None)
+    ) -> Batcher:
+        """A batcher with shapes fitted to these molecules, or one for any molecules."""
+        wiring = Wiring.of(self.config)
+        sizes = molecules and wiring.sizes(molecules.num_atoms[indices], molecules.num_bonds[indices])
+        tile_nodes = _TILE_NODES[self.platform] if self.config.fused else None
+        return Batcher(wiring, self.config.batch_size, self.mesh.size, tile_nodes, sizes)
+
+    def shard(self, tree: Any) -> Any:
+        return _place(tree, self.sharded)
+
+    def replicate(self, tree: Any) -> Any:
+        return _place(tree, self.replicated)
+
+    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        # Unchecked, so that gradients stay on their device until one explicit sum at the end.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
+    def sum_over_tiles(self, function: Callable[[Any], Any], tiles: Any) -> Any:
+        """Adds up `function` of a device's tiles: one by one on a CPU, else all in one call."""
+        if not self._loops:
+            return function(tiles)
+        tiles = _one_by_one(tiles)
+        shapes = jax.eval_shape(function := jax.jit(function), jax.tree.map(lambda x: x[0], tiles))
+        zeros = jax.tree.map(jnp.zeros_like, shapes)
+
+        def add(total: Any, tile: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, function(tile)), None
+
+        return lax.scan(add, zeros, tiles)[0]
+
+    def apply(
+        self,
+        params: Params,
+        molecules: Molecules,
+        indices: np.ndarray,
+        batcher: Batcher,
+        *,
+        embeddings: bool = False,
+    ) -> np.ndarray:
+        """The logits, or the embeddings, of each of these molecules: once each, in order."""
+        # Files are often sorted by size, so batches take molecules from all over.
+        order = np.random.default_rng(0).permutation(len(indices))
+        chunks = np.split(order, range(batcher.batch_size, len(order), batcher.batch_size))
+        molecules = molecules.take(indices)
+
+        def start(chunk: np.ndarray) -> tuple[np.ndarray, Any]:
+            batch = batcher.batch(molecules, chunk)
+            return batch.index, self.shard(batch.graphs)
+
+        pending = [
+            (index, self.eval_step(params, graphs)[embeddings]) for index, graphs in ahead(start, chunks)
+        ]
+        results = np.empty((len(indices), pending[0][1].shape[-1]), np.float32)
+        for index, values in pending:
+            if not values.is_fully_addressable:
+                values = multihost_utils.process_allgather(values, tiled=True)
+            results[index[index >= 0]] = np.asarray(values)[index >= 0]
+        return results
+
+    def _apply(self, params: Params, tiles: jraph.GraphsTuple) -> tuple[Array, Array]:
+        if not self._loops:
+            return self.forward(params, tiles)
+        outputs = lax.map(functools.partial(self.forward, params), _one_by_one(tiles))
+        return jax.tree.map(lambda x: x[:, 0], outputs)
+
+
+def _one_by_one(tiles: Any) -> Any:
+    return jax.tree.map(lambda x: x[:, None], tiles)
+
+
+def _place(tree: Any, sharding: jax.NamedSharding) -> Any:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # Every process holds the same arrays, and hands its own devices their parts.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree
+    )

@@ -1,0 +1,1 @@
+"""One reader for tables of SMILES, as people really save them. Start at `reader.open_table`."""
