@@ -46,8 +46,16 @@ DEFAULTS: dict[str, Any] = {
     'optimizer': 'adam',
     'learning_rate': 1e-3,
     'momentum': 0.9,
+    'weight_decay': 0.0,
+    'clip_norm': 0.0,
+    'schedule': 'constant',
+    'warmup_fraction': 0.0,
     'batch_size': 256,
     'num_train_steps': 100_000,
+    'num_epochs': 0,
+    'patience': 0,
+    'best_metric': 'auto',
+    'init_from': '',
     'log_every_steps': 100,
     'eval_every_steps': 1_000,
     'checkpoint_every_steps': 10_000,
@@ -60,13 +68,34 @@ DEFAULTS: dict[str, Any] = {
     'profile': False,
 }
 
+TABLE_KEYS = (
+    'smiles_column',
+    'label_columns',
+    'split_column',
+    'task_type',
+    'decimal_mark',
+    'skip_invalid',
+)
+DATA_KEYS = ('dataset', 'split', 'split_seed', *TABLE_KEYS)
+# These change how a model is computed or where things lie, and never which model it is.
+EXECUTION_KEYS = (
+    'fused',
+    'implementation',
+    'matmul_precision',
+    'self_check',
+    'profile',
+    'data_dir',
+)
+
 _CHOICES = {
     'split': ('auto', 'given', 'scaffold', 'random'),
     'task_type': ('auto', 'classification', 'regression'),
     'decimal_mark': ('auto', '.', ','),
-    'model': ('GraphConvNet', 'GraphNet'),
+    'model': ('GraphConvNet', 'GraphNet', 'EdgeGIN'),
     'activation': kernels.ACTIVATIONS,
-    'optimizer': ('adam', 'sgd'),
+    'optimizer': ('adam', 'adamw', 'sgd'),
+    'schedule': ('constant', 'cosine'),
+    'best_metric': ('auto', 'mean_average_precision', 'roc_auc', 'rmse', 'loss'),
     'implementation': kernels.IMPLEMENTATIONS,
     'dtype': ('float32', 'bfloat16'),
     'matmul_precision': ('default', 'highest'),
@@ -81,6 +110,11 @@ _RANGES = {  # every other number must be positive
     'split_seed': _SEED,
     'dropout_rate': _FRACTION,
     'momentum': _FRACTION,
+    'warmup_fraction': _FRACTION,
+    'weight_decay': _NOT_NEGATIVE,
+    'clip_norm': _NOT_NEGATIVE,
+    'num_epochs': _NOT_NEGATIVE,
+    'patience': _NOT_NEGATIVE,
     'message_passing_steps': _NOT_NEGATIVE,
 }
 _TYPE_NAMES = {bool: 'True or False', int: 'a whole number', float: 'a number', str: 'text'}
@@ -93,13 +127,23 @@ def default_config(**changes: Any) -> ConfigDict:
 
 def complete(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     """Checks the values, and gives every missing key its default."""
-    return ConfigDict(DEFAULTS | {key: _checked(key, value) for key, value in values.items()})
+    config = ConfigDict(DEFAULTS | {key: _checked(key, value) for key, value in values.items()})
+    if config.weight_decay and config.optimizer != 'adamw':
+        raise UserError(f"config.weight_decay needs optimizer 'adamw', not {config.optimizer!r}.")
+    return config
 
 
-def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
-    """Applies values as typed on the command line."""
-    parsed = {key: _parse(key, text) for key, text in overrides.items()}
-    return complete(config.to_dict() | parsed)
+def changed(config: ConfigDict, **changes: Any) -> ConfigDict:
+    return complete(config.to_dict() | changes)
+
+
+def needs_walks(config: ConfigDict) -> bool:
+    return config.model == 'EdgeGIN'
+
+
+def parse_overrides(overrides: Mapping[str, str]) -> dict[str, Any]:
+    """Reads values as typed on the command line."""
+    return {key: _checked(key, _parse(key, text)) for key, text in overrides.items()}
 
 
 def read_config_file(name: str) -> tuple[ConfigDict, dict[str, Any]]:
@@ -117,8 +161,11 @@ def read_config_file(name: str) -> tuple[ConfigDict, dict[str, Any]]:
 
 def settings_hash(config: ConfigDict) -> str:
     """Covers only what differs from the defaults, so that a new key renames no run."""
-    changed = {key: value for key, value in config.items() if value != DEFAULTS[key]}
-    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    return short_hash({key: value for key, value in config.items() if value != DEFAULTS[key]})
+
+
+def short_hash(settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _find_config_file(name: str) -> Path:

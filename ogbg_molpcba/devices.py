@@ -20,15 +20,28 @@ def user_set_cpu_devices() -> bool:
     return 'JAX_NUM_CPU_DEVICES' in os.environ or 'host_platform_device_count' in flags
 
 
-def set_up(fused: bool, cache_dir: Path) -> None:
+def set_up(fused: bool, cache_dir: Path | None) -> None:
     """Call before JAX first uses a device. What the user has set is left alone."""
     # XLA shares one operation among cores poorly, so the fused path gives each core its own tiles.
     if fused and not user_set_cpu_devices():
         jax.config.update('jax_num_cpu_devices', min(joblib.cpu_count(), _MAX_CPU_DEVICES))
-    if jax.config.jax_compilation_cache_dir is None:
+    if cache_dir is None:
+        jax.config.update('jax_enable_compilation_cache', False)
+    elif jax.config.jax_compilation_cache_dir is None:
         jax.config.update('jax_compilation_cache_dir', str(cache_dir))
         if 'JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS' not in os.environ:
             jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.2)
+
+
+def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """With no arguments, JAX finds the other hosts of a TPU pod or a Slurm job."""
+    detection = 'deactivate' if coordinator else None
+    try:
+        jax.distributed.initialize(
+            coordinator, num_processes, process_id, cluster_detection_method=detection
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f'Cannot join the other hosts: {error}') from error
 
 
 def backend_name(config: ConfigDict) -> str:
@@ -36,7 +49,9 @@ def backend_name(config: ConfigDict) -> str:
     if not config.fused:
         return 'stock Flax and jraph'
     try:
-        return kernels.resolve_implementation(config.implementation, config.latent_size, config.dtype)
+        return kernels.resolve_implementation(
+            config.implementation, config.latent_size, config.dtype
+        )
     except ValueError as error:
         raise UserError(f"config.implementation: {error}. 'auto' works anywhere.") from error
 

@@ -34,14 +34,18 @@ class Executor:
         self.replicated = jax.NamedSharding(self.mesh, jax.P())
         self.forward = functools.partial(models.forward, config, dense=self.platform == 'tpu')
         self._loops = config.fused and self.platform == 'cpu'
-        self.eval_step = jax.jit(self.on_each_device(self._apply, (jax.P(), jax.P(AXIS)), jax.P(AXIS)))
+        self.eval_step = jax.jit(
+            self.on_each_device(self._apply, (jax.P(), jax.P(AXIS)), jax.P(AXIS))
+        )
 
     def batcher(
         self, molecules: Molecules | None = None, indices: np.ndarray | slice = slice(None)
     ) -> Batcher:
         """A batcher with shapes fitted to these molecules, or one for any molecules."""
         wiring = Wiring.of(self.config)
-        sizes = molecules and wiring.sizes(molecules.num_atoms[indices], molecules.num_bonds[indices])
+        sizes = None
+        if molecules is not None:
+            sizes = wiring.sizes(molecules.num_atoms[indices], molecules.num_bonds[indices])
         tile_nodes = _TILE_NODES[self.platform] if self.config.fused else None
         return Batcher(wiring, self.config.batch_size, self.mesh.size, tile_nodes, sizes)
 
@@ -71,32 +75,32 @@ class Executor:
         return lax.scan(add, zeros, tiles)[0]
 
     def apply(
-        self,
-        params: Params,
-        molecules: Molecules,
-        indices: np.ndarray,
-        batcher: Batcher,
-        *,
-        embeddings: bool = False,
-    ) -> np.ndarray:
-        """The logits, or the embeddings, of each of these molecules: once each, in order."""
+        self, params: Params, molecules: Molecules, batcher: Batcher, embeddings: bool = False
+    ) -> dict[str, np.ndarray]:
+        """The 'logits', and on request the 'embeddings', of each molecule: once each, in order."""
+        names = ('logits', 'embeddings') if embeddings else ('logits',)
+        widths = models.output_widths(self.config, params)
+        results = {name: np.empty((len(molecules), widths[name]), np.float32) for name in names}
         # Files are often sorted by size, so batches take molecules from all over.
-        order = np.random.default_rng(0).permutation(len(indices))
-        chunks = np.split(order, range(batcher.batch_size, len(order), batcher.batch_size))
-        molecules = molecules.take(indices)
+        order = np.random.default_rng(0).permutation(len(molecules))
 
-        def start(chunk: np.ndarray) -> tuple[np.ndarray, Any]:
-            batch = batcher.batch(molecules, chunk)
+        def prepare(start: int) -> tuple[np.ndarray, Any]:
+            batch = batcher.batch(molecules, order[start : start + batcher.batch_size])
             return batch.index, self.shard(batch.graphs)
 
-        pending = [
-            (index, self.eval_step(params, graphs)[embeddings]) for index, graphs in ahead(start, chunks)
-        ]
-        results = np.empty((len(indices), pending[0][1].shape[-1]), np.float32)
-        for index, values in pending:
-            if not values.is_fully_addressable:
-                values = multihost_utils.process_allgather(values, tiled=True)
-            results[index[index >= 0]] = np.asarray(values)[index >= 0]
+        def collect(index: np.ndarray, outputs: tuple[Array, Array]) -> None:
+            for name, values in zip(names, outputs, strict=False):
+                if not values.is_fully_addressable:
+                    values = multihost_utils.process_allgather(values, tiled=True)
+                results[name][index[index >= 0]] = np.asarray(values)[index >= 0]
+
+        running = []  # the device works on one batch while the host collects the one before
+        for index, graphs in ahead(prepare, range(0, len(order), batcher.batch_size)):
+            running.append((index, self.eval_step(params, graphs)))
+            if len(running) > 1:
+                collect(*running.pop(0))
+        if running:
+            collect(*running.pop())
         return results
 
     def _apply(self, params: Params, tiles: jraph.GraphsTuple) -> tuple[Array, Array]:
@@ -115,5 +119,6 @@ def _place(tree: Any, sharding: jax.NamedSharding) -> Any:
         return jax.device_put(tree, sharding)
     # Every process holds the same arrays, and hands its own devices their parts.
     return jax.tree.map(
-        lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree
+        lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__),
+        tree,
     )

@@ -1,14 +1,21 @@
-"""Writes files and folders so that they appear whole or not at all."""
+"""Keeps stored things whole: writes that appear entire or not at all, and checksums."""
 
 import contextlib
+import csv
+import hashlib
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ogbg_molpcba.errors import UserError
+
+_SIGNED_NUMBER = re.compile(r'[+-]([\d.,]+([eE][+-]?\d+)?)?')
 
 
 @contextlib.contextmanager
@@ -35,3 +42,25 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text(encoding='utf-8'))
     except (OSError, ValueError) as error:
         raise UserError(f'Cannot read {path}: {error}') from error
+
+
+def checksum(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(str(np.shape(array)).encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:20]
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    with atomically(path) as scratch, scratch.open('w', encoding='utf-8', newline='') as file:
+        writer = csv.writer(file)
+        writer.writerow(map(as_spreadsheet_text, header))
+        writer.writerows(rows)
+
+
+def as_spreadsheet_text(cell: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if not (cell.lstrip().startswith(('=', '+', '-', '@')) or cell.startswith(('\t', '\r'))):
+        return cell
+    return cell if _SIGNED_NUMBER.fullmatch(cell.strip()) else f"'{cell}"

@@ -76,7 +76,9 @@ def describe(scores: Scores) -> str:
         parts.append(f'RMSE {scores["rmse"]:.4g}')
     if scores['loss'] is not None:
         parts.append(f'loss {scores["loss"]:.4f}')
-    parts.append(f'molecules {scores["num_molecules"]:,}, tasks scored {scores["num_scored_tasks"]}')
+    parts.append(
+        f'molecules {scores["num_molecules"]:,}, tasks scored {scores["num_scored_tasks"]}'
+    )
     return ', '.join(parts)
 
 

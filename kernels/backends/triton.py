@@ -36,7 +36,9 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
     block_rows = min(max(_BLOCK_ELEMENTS // block_width, 1), pl.next_power_of_2(rows))
     programs, steps = gpu.share_out(pl.cdiv(rows, block_rows), kernel)
 
-    def body(row_refs: Any, vector_refs: Any, seed_ref: Any, output_refs: Any, sum_refs: Any) -> None:
+    def body(
+        row_refs: Any, vector_refs: Any, seed_ref: Any, output_refs: Any, sum_refs: Any
+    ) -> None:
         program = pl.program_id(0)
         column = lax.broadcasted_iota(jnp.int32, (1, block_width), 1)
         vectors = {name: _load(ref, column < width) for name, ref in vector_refs.items()}

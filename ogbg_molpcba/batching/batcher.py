@@ -89,7 +89,7 @@ class Batcher:
                 count[tiles] += 1
                 load[count == self.num_slots - 1] = np.inf
         totals = np.where(placed[..., None] >= 0, sizes[placed], 0).sum(axis=1)
-        return placed, totals.max(axis=0) + (1, 0)  # the padding graph needs a node
+        return placed, totals.max(axis=0) + np.array([1, 0])  # the padding graph needs a node
 
     def _fit_shapes(self, sizes: np.ndarray) -> list[np.ndarray]:
         """Three shapes: for most batches, for nearly all, and for the rest but for giants."""

@@ -46,8 +46,9 @@ def build_tiles(
 
     atom_nodes = ranges(first_node, chosen.num_atoms)
     atom_rows = atom_nodes + np.repeat(tile * num_nodes, chosen.num_atoms)
-    nodes = np.zeros((num_tiles * num_nodes, chosen.atoms.shape[1]), chosen.atoms.dtype)
-    nodes[atom_rows] = chosen.atoms
+    atoms = chosen.atoms if chosen.walks is None else np.hstack([chosen.atoms, chosen.walks])
+    nodes = np.zeros((num_tiles * num_nodes, atoms.shape[1]), atoms.dtype)
+    nodes[atom_rows] = atoms
 
     # Each group is (edges per molecule, senders, receivers, features).
     begin, end = chosen.bond_atoms.T + np.repeat(first_node, chosen.num_bonds)

@@ -1,6 +1,5 @@
 """Keeps prepared data sets on disk as plain arrays, which open at once."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -12,7 +11,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ogbg_molpcba.data.molecules import FEATURE_VERSION, SPLITS, Dataset, Molecules
+from ogbg_molpcba.data.molecules import FEATURE_VERSION, MOLECULE_ARRAYS, SPLITS, Dataset, Molecules
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.files import atomically, read_json, write_json
 
@@ -48,10 +47,22 @@ def cached(data_dir: Path, key: str, prepare: Callable[[], Dataset]) -> Dataset:
     return _open(folder)
 
 
+def cached_array(data_dir: Path, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    path = data_dir / 'prepared' / f'{key}.npy'
+    try:
+        return np.asarray(np.load(path, mmap_mode='r'))
+    except (OSError, ValueError, EOFError):  # not there yet, or cut short
+        array = compute()
+    with atomically(path) as scratch:
+        np.save(scratch, array, allow_pickle=False)
+    return array
+
+
 def _store(dataset: Dataset, folder: Path) -> None:
     with atomically(folder) as scratch:
         scratch.mkdir()
-        arrays = dataset.molecules.arrays() | dataset.splits | {'labels': dataset.labels}
+        arrays = dataset.molecules.arrays() | dataset.splits
+        arrays |= {'labels': dataset.labels, 'origins': dataset.origins}
         for name, array in arrays.items():
             np.save(scratch / f'{name}.npy', array, allow_pickle=False)
         description = {
@@ -73,10 +84,11 @@ def _open(folder: Path) -> Dataset:
     if versions != (FORMAT_VERSION, FEATURE_VERSION):
         raise UserError(f'its format and feature versions are {versions}')
     return Dataset(
-        molecules=Molecules(*(array(field.name) for field in dataclasses.fields(Molecules))),
+        molecules=Molecules(*map(array, MOLECULE_ARRAYS)),
         labels=array('labels'),
         task_names=tuple(description['task_names']),
         metric=description['metric'],
         splits={name: array(name) for name in SPLITS},
+        origins=array('origins'),
         notes=tuple(description['notes']),
     )

@@ -36,5 +36,6 @@ def read(split_seed: int) -> Dataset:
         metric='mean_average_precision',
         # A scaffold split would leave one task without positives.
         splits=random_split(len(smiles), split_seed),
+        origins=np.arange(len(smiles)),
         notes=('Demo data: ChEMBL assay CHEMBL2321810 (CC BY-SA 3.0), as installed with RDKit.',),
     )

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ogbg_molpcba.files import checksum
+
 # OGB's features: the number of categories in each column.
 ATOM_CATEGORIES = (119, 5, 12, 12, 10, 6, 6, 2, 2)
 BOND_CATEGORIES = (5, 6, 2)
 FEATURE_VERSION = 1
 MAX_ATOMS = 3_000
+MOLECULE_ARRAYS = ('num_atoms', 'num_bonds', 'atoms', 'bonds', 'bond_atoms')
 SPLITS = ('train', 'validation', 'test')
 
 
@@ -29,12 +32,14 @@ class Molecules:
     atoms: np.ndarray  # uint8 [atoms, 9]
     bonds: np.ndarray  # uint8 [bonds, 3]
     bond_atoms: np.ndarray  # int16 [bonds, 2]: begin and end atom, counted within the molecule
+    walks: np.ndarray | None = None  # float16 [atoms, 16], for the model that reads them
 
     def __len__(self) -> int:
         return len(self.num_atoms)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """Without the walks, which follow from the rest."""
+        return {name: getattr(self, name) for name in MOLECULE_ARRAYS}
 
     @functools.cached_property
     def first_atom(self) -> np.ndarray:
@@ -54,6 +59,7 @@ class Molecules:
             self.atoms.take(atoms, axis=0),
             self.bonds.take(bonds, axis=0),
             self.bond_atoms.take(bonds, axis=0),
+            None if self.walks is None else self.walks.take(atoms, axis=0),
         )
 
     @staticmethod
@@ -71,8 +77,18 @@ class Dataset:
     task_names: tuple[str, ...]
     metric: str  # what the set is scored by: mean_average_precision, roc_auc or rmse
     splits: dict[str, np.ndarray]  # molecule indices, under the names in SPLITS
+    origins: np.ndarray  # where each molecule is in its source: a table's line, else its index
     notes: tuple[str, ...] = ()  # what the reader chose or skipped, said at every start
 
     @property
     def regression(self) -> bool:
         return self.metric == 'rmse'
+
+    def fingerprint(self) -> dict[str, str]:
+        """Hashes by which a run knows its data again, wherever the file has moved."""
+        parts = {
+            'molecules': self.molecules.arrays().values(),
+            'labels': [self.labels],
+            'splits': [self.splits[name] for name in SPLITS],
+        }
+        return {name: checksum(arrays) for name, arrays in parts.items()}

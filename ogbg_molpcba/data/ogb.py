@@ -105,7 +105,7 @@ def _read_folder(folder: _Folder) -> Dataset:
             f'{folder / "split/scaffold"} lists molecule {odd[0]} {uses[odd[0]]} times, not once.'
         )
     names = _task_names(folder / 'mapping/mol.csv.gz', num_tasks)
-    return Dataset(molecules, labels, names, _metric(folder.name, labels), splits)
+    return Dataset(molecules, labels, names, _metric(folder.name, labels), splits, np.arange(size))
 
 
 def _metric(folder_name: str, labels: np.ndarray) -> str:

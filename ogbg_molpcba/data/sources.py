@@ -7,22 +7,17 @@ from pathlib import Path
 import platformdirs
 from ml_collections import ConfigDict
 
+from ogbg_molpcba.config import DEFAULTS, TABLE_KEYS, needs_walks
 from ogbg_molpcba.data import cache, download, ogb
-from ogbg_molpcba.data.molecules import Dataset
+from ogbg_molpcba.data.molecules import FEATURE_VERSION, Dataset
+from ogbg_molpcba.data.walks import return_probabilities
+from ogbg_molpcba.files import checksum
 from ogbg_molpcba.data.splits import random_split
 from ogbg_molpcba.errors import UserError, suggestion
 
 _DEMO = 'demo'
 _TFDS = 'tfds:ogbg_molpcba'
 _NAMES = (*download.OGB_SETS, _DEMO, _TFDS)
-_TABLE_KEYS = (
-    'smiles_column',
-    'label_columns',
-    'split_column',
-    'task_type',
-    'decimal_mark',
-    'skip_invalid',
-)
 _log = logging.getLogger(__name__)
 
 
@@ -49,6 +44,8 @@ def load_dataset(config: ConfigDict) -> Dataset:
     if config.split == 'random':
         splits = random_split(len(dataset.molecules), config.split_seed)
         dataset = dataclasses.replace(dataset, splits=splits)
+    if needs_walks(config):
+        dataset = _with_cached_walks(dataset, data_dir(config))
     for note in dataset.notes:
         _log.info('%s', note)
     sizes = ', '.join(f'{len(indices):,} {split}' for split, indices in dataset.splits.items())
@@ -57,18 +54,26 @@ def load_dataset(config: ConfigDict) -> Dataset:
     return dataset
 
 
+def _with_cached_walks(dataset: Dataset, folder: Path) -> Dataset:
+    molecules = dataset.molecules
+    graphs = checksum([molecules.num_atoms, molecules.num_bonds, molecules.bond_atoms])
+    key = f'walks-v{FEATURE_VERSION}-{graphs}'
+    walks = cache.cached_array(folder, key, lambda: return_probabilities(molecules))
+    return dataclasses.replace(dataset, molecules=dataclasses.replace(molecules, walks=walks))
+
+
 def _open(name: str, config: ConfigDict) -> Dataset:
     # RDKit and TFDS are imported only by the sources that need them.
     folder, path = data_dir(config), Path(name)
     if name not in _NAMES and path.is_file() and path.suffix.lower() != '.zip':
         from ogbg_molpcba.data import table
 
-        options = {key: config[key] for key in ('split', *_TABLE_KEYS)}
+        options = {key: config[key] for key in ('split', *TABLE_KEYS)}
         key = cache.content_key([path], path.suffixes, options, table.VERSIONS)
         return cache.cached(folder, key, lambda: table.read(path, config))
 
-    for key in _TABLE_KEYS:
-        if config[key] not in ('', 'auto', False):
+    for key in TABLE_KEYS:
+        if config[key] != DEFAULTS[key]:
             raise UserError(f'config.{key} is for tables, and {name} is not one.')
     if name == _DEMO:
         from ogbg_molpcba.data import demo

@@ -62,7 +62,9 @@ def read(path: Path, config: ConfigDict) -> Dataset:
         *([f'Skipped {len(skipped)} rows with invalid SMILES:', *skipped] if skipped else []),
     ]
     metric = 'rmse' if regression else 'mean_average_precision'
-    return Dataset(molecules, labels[valid], names, metric, splits, tuple(notes))
+    return Dataset(
+        molecules, labels[valid], names, metric, splits, np.array(lines)[valid], tuple(notes)
+    )
 
 
 def _split_column(table: Table, columns: Sequence[Column], config: ConfigDict) -> Column | None:

@@ -28,7 +28,9 @@ def graph_net(
     graphs = layers.dense(params['Dense_2'], jnp.ones_like(topology.nodes_per_graph))
     mlps = (params[f'MLP_{i}'] for i in range(len(params)))
     for step in range(layers.config.message_passing_steps):
-        node_norm, edge_norm, graph_norm = (params.get(f'LayerNorm_{3 * step + i}') for i in range(3))
+        node_norm, edge_norm, graph_norm = (
+            params.get(f'LayerNorm_{3 * step + i}') for i in range(3)
+        )
         if layers.config.use_edge_model:
             product = functools.partial(_edge_product, topology, edges, nodes, graphs)
             edges, messages = layers.update(next(mlps), edge_norm, product, edges)

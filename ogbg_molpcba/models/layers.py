@@ -30,7 +30,9 @@ class Layers:
         return lambda weights: x.astype(self.dtype) @ weights
 
     def dense(self, params: Params, x: Array) -> Array:
-        return self.times(x)(params['kernel'].astype(self.dtype)) + params['bias'].astype(self.dtype)
+        return self.times(x)(params['kernel'].astype(self.dtype)) + params['bias'].astype(
+            self.dtype
+        )
 
     def activated_dense(self, params: Params, product: Product) -> Array:
         return getattr(kernels, self.config.activation)(**self._activation_inputs(params, product))

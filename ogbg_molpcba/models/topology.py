@@ -35,6 +35,17 @@ class Link:
         sums = jax.ops.segment_sum(values.astype(jnp.float32), self._flat_targets, total)
         return sums.astype(values.dtype)
 
+    def max(self, values: Array) -> Array:
+        """Gives each target the largest of its rows, or 0 if it has none."""
+        if self._dense:
+            rows = values.reshape(*self._targets.shape, 1, -1)
+            own = jnp.where(self.one_hot(jnp.bool_)[..., None], rows, -jnp.inf)
+            largest = own.max(axis=1).reshape(-1, values.shape[-1])
+        else:
+            total = len(self._targets) * self._num_targets
+            largest = jax.ops.segment_max(values, self._flat_targets, total)
+        return jnp.where(largest == -jnp.inf, 0, largest)
+
     def count(self) -> Array:
         """The number of rows of each target, as a column."""
         if self._dense:
@@ -73,7 +84,9 @@ class Topology:
             return _per_tile('trs,tsw->trw', self._normalised_adjacency.astype(nodes.dtype), nodes)
         before, after = self._degree_scales
         scaled = nodes * before
-        return ((scaled + self.receiver.sum(self.sender.gather(scaled))) * after).astype(nodes.dtype)
+        return ((scaled + self.receiver.sum(self.sender.gather(scaled))) * after).astype(
+            nodes.dtype
+        )
 
     @functools.cached_property
     def _degree_scales(self) -> tuple[Array, Array]:
@@ -89,4 +102,6 @@ class Topology:
 
 def _per_tile(product: str, matrices: Array, values: Array) -> Array:
     width = values.shape[-1]
-    return jnp.einsum(product, matrices, values.reshape(len(matrices), -1, width)).reshape(-1, width)
+    return jnp.einsum(product, matrices, values.reshape(len(matrices), -1, width)).reshape(
+        -1, width
+    )

@@ -148,7 +148,9 @@ def _smi_rows(path: Path, encoding: str) -> Iterator[Row]:
         if not has_started:
             has_started = True
             has_header = 'smiles' in text.lower()
-            width = len(text.split('\t')) if '\t' in text else len(text.split()) if has_header else 2
+            width = (
+                len(text.split('\t')) if '\t' in text else len(text.split()) if has_header else 2
+            )
             if not has_header:
                 extra = [f'column_{i}' for i in range(3, width + 1)]
                 yield Row(0, ['smiles', 'name', *extra])

@@ -18,11 +18,15 @@ _MISSING = frozenset(
 ) | {'null', 'none', 'nd', 'n.d.', 'nt', 'missing', 'not tested', '\\n'}
 _WORDS = {
     **dict.fromkeys(['true', 't', 'yes', 'y', 'active', 'positive', 'pos', 'wahr', 'vrai'], 1.0),
-    **dict.fromkeys(['false', 'f', 'no', 'n', 'inactive', 'negative', 'neg', 'falsch', 'faux'], 0.0),
+    **dict.fromkeys(
+        ['false', 'f', 'no', 'n', 'inactive', 'negative', 'neg', 'falsch', 'faux'], 0.0
+    ),
 }
 _NUMBER = re.compile(r'[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?', re.ASCII)
 _GROUPED = re.compile(r'[+-]?[1-9]\d{0,2}[.,]\d{3}')  # a decimal mark, or thousands?
-_ALMOST_A_NUMBER = re.compile(r'[<>=~\u2264\u2265 ]*[+-]?[\d.,\' ]*\d[\d., ]*(e[+-]?\d+)? ?(%|[mun\u03bc]m)?')
+_ALMOST_A_NUMBER = re.compile(
+    r'[<>=~\u2264\u2265 ]*[+-]?[\d.,\' ]*\d[\d., ]*(e[+-]?\d+)? ?(%|[mun\u03bc]m)?'
+)
 _IDENTIFIER = re.compile(
     r'(.* )?(id|ids|cid|sid|identifier|name|idx|#)|id .*|unnamed \d+|index level \d+|'
     r'(mol|molecule|compound|cmpd|cpd|chembl|pubchem|sample|row|entry|record|batch|lot|plate|cas|'
@@ -90,7 +94,10 @@ class Column:
     def _decimal_mark(self) -> str:
         numbers = [text for text in self.cleaned.values() if _NUMBER.fullmatch(text)]
         certain = Counter(
-            mark for text in numbers for mark in '.,' if mark in text and not _GROUPED.fullmatch(text)
+            mark
+            for text in numbers
+            for mark in '.,'
+            if mark in text and not _GROUPED.fullmatch(text)
         )
         if certain:
             return certain.most_common(1)[0][0]

@@ -38,7 +38,9 @@ class Table:
             if row.line <= self.header_line:
                 continue
             cells = row.cells
-            if any(map(str.strip, cells[width:])) or (self.widths and len(cells) not in self.widths):
+            if any(map(str.strip, cells[width:])) or (
+                self.widths and len(cells) not in self.widths
+            ):
                 advice = (
                     f' Put quotes around a value that contains {self.reading.delimiter!r}.'
                     if self.reading.delimiter and len(cells) > width
@@ -83,7 +85,9 @@ def open_table(path: Path, smiles_column: str = '') -> Table:
     samples, errors = [], []
     for reading in formats.readings(path):
         try:
-            samples.append((reading, [*itertools.islice(_filled_rows(path, reading), _SAMPLE_ROWS)]))
+            samples.append(
+                (reading, [*itertools.islice(_filled_rows(path, reading), _SAMPLE_ROWS)])
+            )
         except UserError as error:  # perhaps only with the wrong delimiter
             errors.append(error)
     found = [table for x in samples if (table := _by_name(path, *x, smiles_column))]
@@ -147,7 +151,9 @@ def _by_content(path: Path, reading: Reading, sample: list[Row]) -> Table | None
     """Takes the one column that is mostly SMILES; the header is the row above, if there is one."""
     width = max((len(row.cells) for row in sample), default=0)
     valid = [[is_smiles(_cell(row, column)) for row in sample] for column in range(width)]
-    columns = [i for i in range(width) if any(valid[i]) and _mostly(valid[i][valid[i].index(True):])]
+    columns = [
+        i for i in range(width) if any(valid[i]) and _mostly(valid[i][valid[i].index(True) :])
+    ]
     # A column of Y and N, or of element symbols, parses too.
     columns = [i for i in columns if any(len(_cell(row, i)) > 2 for row in sample)] or columns
     if not columns:
@@ -158,7 +164,11 @@ def _by_content(path: Path, reading: Reading, sample: list[Row]) -> Table | None
     [column] = columns
     above = sample[: valid[column].index(True)]
     # Skip invalid SMILES in the first rows: unlike a header, they are not made of words.
-    above = [row for row in above if re.fullmatch(r'[\w .-]*[a-z]{3}[\w .-]*|[A-Z_ ]{3,}', _cell(row, column))]
+    above = [
+        row
+        for row in above
+        if re.fullmatch(r'[\w .-]*[a-z]{3}[\w .-]*|[A-Z_ ]{3,}', _cell(row, column))
+    ]
     if above:
         header = max(above, key=lambda row: (len(_trimmed(row.cells)), row.line))
     else:

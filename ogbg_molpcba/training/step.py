@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from ml_collections import ConfigDict
 
 from ogbg_molpcba.batching.batcher import Batch
 from ogbg_molpcba.executor import AXIS, Executor
@@ -28,12 +27,6 @@ class TrainState(NamedTuple):
     step: Any = np.int32(0)  # steps completed
     totals: Totals = Totals()
     diverged: Any = np.False_  # once true, the rest stays as it was after the last good step
-
-
-def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
-    if config.optimizer == 'sgd':
-        return optax.sgd(config.learning_rate, config.momentum)
-    return optax.adam(config.learning_rate)
 
 
 def gradient(
@@ -80,7 +73,9 @@ def make_train_step(
             step=step,
             totals=jax.tree.map(jnp.add, state.totals, totals),
         )
-        is_good = ~state.diverged & jnp.isfinite(totals.loss + sum(map(jnp.sum, jax.tree.leaves(grads))))
+        is_good = ~state.diverged & jnp.isfinite(
+            totals.loss + sum(map(jnp.sum, jax.tree.leaves(grads)))
+        )
         old = state._replace(diverged=np.True_)
         state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), new, old)
         return state, jnp.where(is_good, totals.loss / jnp.maximum(totals.labels, 1), jnp.nan)

@@ -1,0 +1,45 @@
+"""The parameters that a run starts from: random, or another run's under a new head."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from ogbg_molpcba import models
+from ogbg_molpcba.data.molecules import Dataset
+from ogbg_molpcba.errors import UserError
+from ogbg_molpcba.models.layers import Params
+from ogbg_molpcba.storage.run import Run
+
+
+class Keys(NamedTuple):
+    params: Any
+    dropout: Any
+
+
+def seed_keys(seed: int) -> Keys:
+    return Keys(*jax.random.split(jax.random.PRNGKey(seed)))
+
+
+def initial_params(config: ConfigDict, dataset: Dataset, resuming: bool = False) -> Params:
+    """With `resuming` only the shapes matter, and the run that was fine-tuned may be gone."""
+    source = _source_params(config) if config.init_from and not resuming else {}
+    params = jax.jit(lambda key: models.init_params(config, key))(seed_keys(config.seed).params)
+    return {'params': params['params'] | source}
+
+
+def _source_params(config: ConfigDict) -> Params:
+    source = Run.open(Path(config.init_from))
+    differences = [
+        f'--config.{key}={source.config[key]}'
+        for key in models.architecture_keys(config)
+        if config[key] != source.config[key]
+    ]
+    if differences:
+        raise UserError(
+            f'config.init_from: the run in {source.folder} has another model. '
+            f'To match it, pass {" ".join(differences)}'
+        )
+    params = source.best_params()[1]['params']
+    return {name: value for name, value in params.items() if name != models.head_name(config)}
