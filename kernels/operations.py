@@ -14,7 +14,7 @@ from kernels.block import Operands
 from kernels.dropout import seed_from_key
 from kernels.recipe import Recipe
 
-_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def layer_norm(
@@ -153,8 +153,7 @@ def activation_layer_norm(  # type: ignore[misc]
     >>> activation_layer_norm(jnp.array([-5.0, 2.0])).round(3).tolist()
     [-1.0, 1.0]
     """
-    if activation not in ACTIVATIONS:
-        raise ValueError(f'activation must be one of {tuple(ACTIVATIONS)}, not {activation!r}.')
+    check_activation(activation)
     if activation not in GATED and (gate is not None or gate_bias is not None):
         raise ValueError(f'activation {activation!r} takes no gate or gate_bias.')
     results = _run(
@@ -166,6 +165,11 @@ def activation_layer_norm(  # type: ignore[misc]
         interpret=interpret,
     )
     return (results[0], results[1]) if return_activated else results[0]
+
+
+def check_activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f'activation must be one of {tuple(ACTIVATIONS)}, not {name!r}.')
 
 
 def _run(
@@ -226,7 +230,7 @@ def _check_options(recipe: Recipe, implementation: str, key: Array | None) -> No
 
 def _checked(name: str, value: ArrayLike, shape: tuple[int, ...], x: Array) -> Array:
     array = jnp.asarray(value)
-    if array.dtype not in _DTYPES:
+    if array.dtype not in DTYPES:
         raise TypeError(f'{name} must be float32, bfloat16 or float16, not {array.dtype}.')
     if array.shape != shape:
         raise ValueError(

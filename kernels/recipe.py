@@ -106,7 +106,7 @@ class Recipe:
 
 def _normalise(block: Block, x: Array, epsilon: float) -> tuple[Array, Array]:
     # Without this shift, rounding in a large mean would make a constant row look varied.
-    x = x - lax.stop_gradient(block.first(x))
+    x = x - block.first(x)
     centred = x - block.mean(x)
     inverse_deviation = lax.rsqrt(block.mean(centred * centred) + epsilon)
     return centred * inverse_deviation, inverse_deviation

@@ -7,10 +7,10 @@ from types import ModuleType
 
 import jax
 
-from kernels.backends import gpu, mosaic_tpu, triton, xla
+from kernels.backends import gpu, mosaic_gpu, mosaic_tpu, triton, xla
 from kernels.block import Arrays, Kernel, Operands, Unsupported
 
-_PALLAS: dict[str, ModuleType] = {'mosaic_tpu': mosaic_tpu, 'triton': triton}
+_PALLAS: dict[str, ModuleType] = {'mosaic_tpu': mosaic_tpu, 'triton': triton, 'mosaic_gpu': mosaic_gpu}
 _PREFERRED = {'tpu': 'mosaic_tpu', 'cuda': 'triton'}
 IMPLEMENTATIONS = ('auto', *_PALLAS, 'xla', 'reference')
 
@@ -28,7 +28,7 @@ def launch(implementation: str, interpret: object, kernel: Kernel, operands: Ope
             _PALLAS[name].check(operands)
         except Unsupported as reason:
             if platform == _platform():
-                _report_fallback(str(reason))
+                report_fallback(str(reason))
         else:
             branches[platform] = functools.partial(
                 _PALLAS[name].launch, kernel, interpret=interpret
@@ -64,5 +64,5 @@ def _platform() -> str:
 
 
 @functools.cache
-def _report_fallback(reason: str) -> None:
+def report_fallback(reason: str) -> None:
     logging.getLogger('kernels').warning('Using XLA in place of a Pallas kernel: %s.', reason)

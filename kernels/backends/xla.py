@@ -1,14 +1,14 @@
 """Runs a kernel's body on the whole array, for XLA to compile."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kernels.block import Arrays, Block, Kernel, Operands
 
 
 class _WholeArray(Block):
     def first(self, x: Array) -> Array:
-        return x[:, :1]
+        return lax.stop_gradient(x[:, :1])  # it is used only as a shift that cancels
 
 
 def launch(kernel: Kernel, operands: Operands) -> Arrays:

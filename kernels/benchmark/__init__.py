@@ -1,0 +1,1 @@
+"""Numerical error and speed of every operation. Run `python -m kernels.benchmark`."""
