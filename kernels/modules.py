@@ -14,7 +14,8 @@ from kernels.backends import report_fallback
 def kernel_axis(module: Any, x: Array, mask: Array | None) -> int | None:
     """The `begin_norm_axis` for a module's options, or None if only Flax can compute them."""
     reduced, features = (
-        sorted(np.atleast_1d(axes) % x.ndim) for axes in (module.reduction_axes, module.feature_axes)
+        sorted(np.atleast_1d(axes) % x.ndim)
+        for axes in (module.reduction_axes, module.feature_axes)
     )
     if mask is not None or module.axis_name is not None:
         reason = 'the LayerNorm kernel takes no mask and no axis_name'
@@ -31,7 +32,12 @@ def kernel_axis(module: Any, x: Array, mask: Array | None) -> int | None:
 
 
 def normalise(
-    module: Any, x: Array, scale: Array | None, bias: Array | None, residual: Array | None, axis: int
+    module: Any,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    residual: Array | None,
+    axis: int,
 ) -> Array:
     dtype = canonicalize_dtype(x, scale, bias, dtype=module.dtype)
     wider = jnp.promote_types(x.dtype, dtype)  # rounded once, at the end, as Flax does

@@ -12,7 +12,12 @@ class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with its options and parameters, and an optional residual."""
 
     def __init__(
-        self, num_features: int, *, implementation: str = 'auto', interpret: Any = False, **options: Any
+        self,
+        num_features: int,
+        *,
+        implementation: str = 'auto',
+        interpret: Any = False,
+        **options: Any,
     ) -> None:
         super().__init__(num_features, **options)
         self.implementation = implementation
@@ -52,7 +57,9 @@ class Activation(nnx.Dropout):
 
     def __call__(self, *inputs: Array, deterministic: bool | None = None) -> Array:  # type: ignore[override]
         """Takes x, and for `fast_gelu_mul` the gate."""
-        if not self.dropout_rate or (self.deterministic if deterministic is None else deterministic):
+        if not self.dropout_rate or (
+            self.deterministic if deterministic is None else deterministic
+        ):
             return modules.activate(self, inputs, None)
         if self.rngs is None:
             raise ValueError(f'dropout_rate={self.dropout_rate} needs rngs.')

@@ -41,6 +41,8 @@ DEFAULTS: dict[str, Any] = {
     'skip_connections': True,
     'layer_norm': True,
     'use_edge_model': True,
+    'head_size': 512,
+    'head_dropout_rate': 0.2,
     # Training.
     'seed': 0,
     'optimizer': 'adam',
@@ -91,7 +93,7 @@ _CHOICES = {
     'split': ('auto', 'given', 'scaffold', 'random'),
     'task_type': ('auto', 'classification', 'regression'),
     'decimal_mark': ('auto', '.', ','),
-    'model': ('GraphConvNet', 'GraphNet', 'EdgeGIN'),
+    'model': ('GraphConvNet', 'GraphNet', 'BondNet'),
     'activation': kernels.ACTIVATIONS,
     'optimizer': ('adam', 'adamw', 'sgd'),
     'schedule': ('constant', 'cosine'),
@@ -109,6 +111,7 @@ _RANGES = {  # every other number must be positive
     'seed': _SEED,
     'split_seed': _SEED,
     'dropout_rate': _FRACTION,
+    'head_dropout_rate': _FRACTION,
     'momentum': _FRACTION,
     'warmup_fraction': _FRACTION,
     'weight_decay': _NOT_NEGATIVE,
@@ -138,7 +141,7 @@ def changed(config: ConfigDict, **changes: Any) -> ConfigDict:
 
 
 def needs_walks(config: ConfigDict) -> bool:
-    return config.model == 'EdgeGIN'
+    return config.model == 'BondNet'
 
 
 def parse_overrides(overrides: Mapping[str, str]) -> dict[str, Any]:

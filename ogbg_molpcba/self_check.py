@@ -50,6 +50,9 @@ def differences(
     indices = np.arange(len(molecules))
 
     def outputs(executor: Executor) -> dict[str, Any]:
+        # At full precision, or the rounding of matrix products would hide a small fault.
+        exact = configuration.changed(executor.config, matmul_precision='highest')
+        executor = Executor(exact, list(executor.mesh.devices))
         batcher, placed = executor.batcher(molecules), executor.replicate(params)
         found = executor.apply(placed, molecules, batcher)
         if labels is not None:
@@ -60,6 +63,16 @@ def differences(
 
     found, expected = outputs(fused), outputs(reference)
     return {name: relative_difference(found[name], expected[name]) for name in found}
+
+
+def disagreement(found: dict[str, float], dtype: str) -> str:
+    """Describes the first difference that is more than rounding, if there is one."""
+    for name, difference in found.items():
+        tolerance = _TOLERANCES[dtype]
+        limit = tolerance.gradients if name.startswith('gradient') else tolerance.logits
+        if difference > limit:
+            return f'{name}: {difference:.2g} relative, where {limit:g} is allowed'
+    return ''
 
 
 def check_evaluation(executor: Executor, params: Params, molecules: Molecules) -> None:
@@ -85,29 +98,21 @@ def _check(
         return
     _log.info('Checking one batch against the reference.')
 
-    def variant(fused: bool) -> Executor:
-        # At full precision, or the rounding of matrix products would hide a small fault.
-        exact = configuration.changed(config, fused=fused, matmul_precision='highest')
-        return Executor(exact, list(executor.mesh.devices))
-
-    found = differences(variant(True), variant(False), params, molecules, labels, regression)
+    reference = Executor(configuration.changed(config, fused=False), list(executor.mesh.devices))
+    found = differences(executor, reference, params, molecules, labels, regression)
     if labels is not None and config.dropout_rate:
         found['dropout'] = _dropout_difference(executor)
-    tolerance = _TOLERANCES[config.dtype]
-    for name, difference in found.items():
-        limit = tolerance.gradients if name.startswith('gradient') else tolerance.logits
-        if difference > limit:
-            raise UserError(
-                f'The fused model differs from the reference on this device ({name}: '
-                f'{difference:.2g} relative, where {limit:g} is allowed), so its results cannot be '
-                'trusted. Please report this. Meanwhile use --config.implementation=xla or '
-                '--config.fused=False. --config.self_check=False skips this check.'
-            )
+    if problem := disagreement(found, config.dtype):
+        raise UserError(
+            f'The fused model differs from the reference on this device ({problem}), so its results '
+            'cannot be trusted. Please report this. Meanwhile use --config.implementation=xla or '
+            '--config.fused=False. --config.self_check=False skips this check.'
+        )
     _log.info('The fused model agrees with the reference to %.1g.', max(found.values()))
 
 
 def _dropout_difference(executor: Executor) -> float:
-    """Flax draws other masks than ours, so dropout is compared with the plain form of the kernel."""
+    """Flax draws other masks, so dropout is compared with the kernel's own plain form."""
     config = executor.config
     x = jax.random.normal(jax.random.key(0), (1000, config.latent_size), config.dtype)
 

@@ -10,7 +10,11 @@ import jax
 from kernels.backends import gpu, mosaic_gpu, mosaic_tpu, triton, xla
 from kernels.block import Arrays, Kernel, Operands, Unsupported
 
-_PALLAS: dict[str, ModuleType] = {'mosaic_tpu': mosaic_tpu, 'triton': triton, 'mosaic_gpu': mosaic_gpu}
+_PALLAS: dict[str, ModuleType] = {
+    'mosaic_tpu': mosaic_tpu,
+    'triton': triton,
+    'mosaic_gpu': mosaic_gpu,
+}
 _PREFERRED = {'tpu': 'mosaic_tpu', 'cuda': 'triton'}
 IMPLEMENTATIONS = ('auto', *_PALLAS, 'xla', 'reference')
 

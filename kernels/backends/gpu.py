@@ -1,9 +1,10 @@
 """What the two GPU back ends share: the device's limits, and how work is shared out."""
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from kernels.block import Kernel, Operands, Unsupported
+from kernels.block import Arrays, Kernel, Operands, Unsupported
 
 _MAX_ELEMENTS = 2**31 - 2**24  # offsets are 32-bit, and the last block overhangs
 _MAX_SUMMING_PROGRAMS = 4 * 132  # four on each multiprocessor of an H100
@@ -34,3 +35,13 @@ def share_out(blocks: int, kernel: Kernel) -> tuple[int, int]:
     """
     steps = pl.cdiv(blocks, _MAX_SUMMING_PROGRAMS) if kernel.sums else 1
     return pl.cdiv(blocks, steps), steps
+
+
+def partial_sums(kernel: Kernel, operands: Operands, programs: int) -> jax.ShapeDtypeStruct | None:
+    """All of a kernel's sums share one array, so that one more launch finishes them."""
+    shape = (programs, len(kernel.sums), operands.template.shape[1])
+    return operands.result(shape, jnp.float32) if kernel.sums else None
+
+
+def finish_sums(kernel: Kernel, partial: jax.Array | None = None) -> Arrays:
+    return {} if partial is None else dict(zip(kernel.sums, partial.sum(axis=0), strict=True))

@@ -13,7 +13,9 @@ from kernels.block import Arrays, Block, Kernel, Operands, Unsupported
 
 _THREADS = 128  # in a warpgroup; a row lies in their registers
 MAX_WIDTH = 8192
-_WHOLE = [()] if 'idx' in inspect.signature(plgpu.load).parameters else []  # older jax wants an index
+_WHOLE = (
+    [()] if 'idx' in inspect.signature(plgpu.load).parameters else []
+)  # older jax wants an index
 
 
 class _Row(Block):
@@ -49,7 +51,7 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
 
     def body(*refs: Any) -> None:
         row_refs, vector_refs, seed_ref = jax.tree.unflatten(structure, refs[: len(inputs)])
-        result_refs = dict(zip(kernel.outputs + kernel.sums, refs[len(inputs) :], strict=True))
+        output_refs = dict(zip(kernel.outputs, refs[len(inputs) :], strict=False))
         program = lax.axis_index('program')
         column = spread(lax.broadcasted_iota(jnp.uint32, (width,), 0))
         vectors = {name: load(ref) for name, ref in vector_refs.items()}
@@ -57,35 +59,36 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
 
         def run_row(row: Array, sums: Arrays) -> Arrays:
             values = {name: load(ref.at[row]) for name, ref in row_refs.items()}
-            results = kernel.body(_Row(row.astype(jnp.uint32), column, width, seed), values | vectors)
+            results = kernel.body(
+                _Row(row.astype(jnp.uint32), column, width, seed), values | vectors
+            )
             for name in kernel.outputs:
-                result_refs[name][row] = results[name].astype(dtype)
+                output_refs[name][row] = results[name].astype(dtype)
             return {name: sums[name] + results[name] for name in sums}
 
         zero = spread(jnp.zeros(width, jnp.float32))
         start = program * steps
         stop = jnp.minimum(start + steps, rows)
         sums = lax.fori_loop(start, stop, run_row, dict.fromkeys(kernel.sums, zero))
-        for name in kernel.sums:
-            result_refs[name][program] = sums[name]
+        for position, name in enumerate(kernel.sums):
+            refs[-1][program, position] = sums[name]
 
+    sums = [gpu.partial_sums(kernel, operands, programs)] if kernel.sums else []
     results = plgpu.kernel(
         body,
-        out_type=(
-            *[operands.result((rows, width), dtype)] * len(kernel.outputs),
-            *[operands.result((programs, width), jnp.float32)] * len(kernel.sums),
-        ),
+        out_type=[operands.result((rows, width), dtype)] * len(kernel.outputs) + sums,
         grid=(programs,),
         grid_names=('program',),
         kernel_name=kernel.name,
         compiler_params=plgpu.CompilerParams(),
         interpret=_interpreter() if interpret is True else interpret or None,
     )(*inputs)
-    named = dict(zip(kernel.outputs + kernel.sums, results, strict=True))
-    return named | {name: named[name].sum(axis=0) for name in kernel.sums}
+    outputs = dict(zip(kernel.outputs, results, strict=False))
+    return outputs | gpu.finish_sums(kernel, *results[len(outputs) :])
 
 
 def _interpreter() -> Any:
+    # Not exported by the oldest jax that we support.
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams()

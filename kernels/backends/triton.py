@@ -37,7 +37,7 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
     programs, steps = gpu.share_out(pl.cdiv(rows, block_rows), kernel)
 
     def body(
-        row_refs: Any, vector_refs: Any, seed_ref: Any, output_refs: Any, sum_refs: Any
+        row_refs: Any, vector_refs: Any, seed_ref: Any, output_refs: Any, sum_ref: Any
     ) -> None:
         program = pl.program_id(0)
         column = lax.broadcasted_iota(jnp.int32, (1, block_width), 1)
@@ -59,12 +59,13 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
 
         zeros = dict.fromkeys(kernel.sums, jnp.zeros((block_rows, block_width), jnp.float32))
         sums = lax.fori_loop(0, steps, run_block, zeros)
-        for name, ref in sum_refs.items():
-            pltriton.store(ref, sums[name].sum(axis=0, keepdims=True), mask=column < width)
+        for position, name in enumerate(kernel.sums):
+            total = sums[name].sum(axis=0, keepdims=True)
+            pltriton.store(sum_ref.at[pl.ds(position, 1)], total, mask=column < width)
 
     row_spec = pl.BlockSpec((steps * block_rows, block_width), lambda program: (program, 0))
     vector_spec = pl.BlockSpec((1, block_width), lambda program: (0, 0))
-    sum_spec = pl.BlockSpec((1, block_width), lambda program: (program, 0))
+    sum_spec = pl.BlockSpec((None, len(kernel.sums), block_width), lambda program: (program, 0, 0))
     outputs, partial_sums = pl.pallas_call(
         body,
         name=kernel.name,
@@ -74,17 +75,17 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
             dict.fromkeys(operands.vectors, vector_spec),
             None if operands.seed is None else pl.BlockSpec((1, 2), lambda program: (0, 0)),
         ),
-        out_specs=(dict.fromkeys(kernel.outputs, row_spec), dict.fromkeys(kernel.sums, sum_spec)),
+        out_specs=(dict.fromkeys(kernel.outputs, row_spec), sum_spec if kernel.sums else None),
         out_shape=(
             dict.fromkeys(kernel.outputs, operands.result((rows, width), dtype)),
-            dict.fromkeys(kernel.sums, operands.result((programs, width), jnp.float32)),
+            gpu.partial_sums(kernel, operands, programs),
         ),
         compiler_params=pltriton.CompilerParams(
             num_warps=min(max(block_width // 512, 4), 16), num_stages=1
         ),
         interpret=interpret,
     )(operands.rows, *jax.tree.map(lambda x: x[None], (operands.vectors, operands.seed)))
-    return outputs | {name: partial.sum(axis=0) for name, partial in partial_sums.items()}
+    return outputs | gpu.finish_sums(kernel, partial_sums)
 
 
 def _load(ref: Any, mask: Array) -> Array:

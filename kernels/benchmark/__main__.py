@@ -47,7 +47,10 @@ def _measure(case: Case, arguments: argparse.Namespace) -> Iterator[Row]:
     for dtype in arguments.dtypes:
         for shape in [*shapes, *[None] * (on_cpu and arguments.interpret)]:
             if shape is None:
-                shape, rows = _INTERPRETED_SHAPE, measure.interpreted(case, _INTERPRETED_SHAPE, dtype)
+                shape, rows = (
+                    _INTERPRETED_SHAPE,
+                    measure.interpreted(case, _INTERPRETED_SHAPE, dtype),
+                )
             else:
                 rows = measure.on_device(case, shape, dtype, arguments.rounds)
             print(f'\n{case}, {shape[0]} x {shape[1]}, {dtype}\n{_HEADER}')
@@ -80,10 +83,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog='python -m kernels.benchmark', description=__doc__)
     names = [*map(str, CASES)]
     parser.add_argument('--output', type=Path, help='a JSON file for the figures')
-    parser.add_argument('--operations', nargs='+', choices=names, metavar='NAME', help=', '.join(names))
+    parser.add_argument(
+        '--operations', nargs='+', choices=names, metavar='NAME', help=', '.join(names)
+    )
     parser.add_argument('--shapes', nargs='+', type=_shape, metavar='ROWSxWIDTH')
     parser.add_argument(
-        '--dtypes', nargs='+', choices=['float32', 'bfloat16', 'float16'], default=['float32', 'bfloat16']
+        '--dtypes',
+        nargs='+',
+        choices=['float32', 'bfloat16', 'float16'],
+        default=['float32', 'bfloat16'],
     )
     parser.add_argument('--rounds', type=int, default=7, help='timings of each function')
     parser.add_argument(

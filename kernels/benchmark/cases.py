@@ -36,7 +36,9 @@ class Case:
 
     def __str__(self) -> str:
         stages = (self.activation, 'dropout', 'residual', 'layer_norm')
-        return '+'.join(str(s) for s, on in zip(stages, dataclasses.astuple(self), strict=True) if on)
+        return '+'.join(
+            str(s) for s, on in zip(stages, dataclasses.astuple(self), strict=True) if on
+        )
 
     @property
     def num_outputs(self) -> int:

@@ -55,7 +55,7 @@ def on_device(case: Case, shape: tuple[int, int], dtype: str, rounds: int) -> li
     judge = _judge(case, arguments)
     copy_bandwidth = 2 * inputs['x'].nbytes / seconds['copy']
     # The least traffic: each input and result once, and what the backward pass reads again.
-    reread = _saved_bytes(functions["xla"], inputs, key)
+    reread = _saved_bytes(functions['xla'], inputs, key)
     rows = []
     for name, function in functions.items():
         results = calls[f'{name} both']()
@@ -99,7 +99,9 @@ def _arguments(case: Case, shape: tuple[int, int], dtype: str) -> tuple[Any, ...
 
 def _judge(case: Case, arguments: tuple[Any, ...]) -> Callable[[Arrays], Row]:
     expected = oracle.exact(case, *arguments)
-    unfused = oracle.errors(jax.jit(with_gradients(case.stock(same_mask=True)))(*arguments), expected)
+    unfused = oracle.errors(
+        jax.jit(with_gradients(case.stock(same_mask=True)))(*arguments), expected
+    )
 
     def judge(results: Arrays) -> Row:
         errors = oracle.errors(results, expected)

@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from ogbg_molpcba.config import DEFAULTS, TABLE_KEYS, needs_walks
 from ogbg_molpcba.data import cache, download, ogb
 from ogbg_molpcba.data.molecules import FEATURE_VERSION, Dataset
-from ogbg_molpcba.data.walks import return_probabilities
-from ogbg_molpcba.files import checksum
 from ogbg_molpcba.data.splits import random_split
+from ogbg_molpcba.data.walks import return_probabilities
 from ogbg_molpcba.errors import UserError, suggestion
+from ogbg_molpcba.files import checksum
 
 _DEMO = 'demo'
 _TFDS = 'tfds:ogbg_molpcba'
@@ -84,7 +84,9 @@ def _open(name: str, config: ConfigDict) -> Dataset:
     if name == _TFDS:
         from ogbg_molpcba.data import tfds
 
-        return cache.cached(folder, 'tfds_ogbg_molpcba', lambda: tfds.read(folder))
+        copy = tfds.locate(folder)
+        key = cache.content_key([copy / 'dataset_info.json'], str(copy))
+        return cache.cached(folder, key, lambda: tfds.read(copy))
     if name in download.OGB_SETS:
         return cache.cached(folder, name, lambda: ogb.read(download.fetch(name, folder)))
     key = cache.content_key(ogb.source_files(path), path.name)

@@ -1,5 +1,6 @@
 """Each model twice, fused and reference, on one parameter tree."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict, FrozenConfigDict
 
+from ogbg_molpcba.config import needs_walks
+from ogbg_molpcba.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
+from ogbg_molpcba.data.walks import WALK_STEPS
 from ogbg_molpcba.models import fused, reference
 from ogbg_molpcba.models.layers import Layers, Params
 from ogbg_molpcba.models.topology import Topology
@@ -37,6 +41,7 @@ class _Model(NamedTuple):
 _MODELS = {
     'GraphConvNet': _Model(reference.GraphConvNet, fused.graph_conv_net, 'Dense_1'),
     'GraphNet': _Model(reference.GraphNet, fused.graph_net, 'Dense_3', ('use_edge_model',)),
+    'BondNet': _Model(reference.BondNet, fused.bond_net, 'head', ('head_size',)),
 }
 
 
@@ -57,8 +62,8 @@ def output_widths(config: ConfigDict, params: Params) -> dict[str, int]:
 def init_params(config: ConfigDict, key: Array) -> Params:
     """Returns {'params': ...}, as Flax does. The values do not depend on `config.fused`."""
     one_atom = jraph.GraphsTuple(
-        nodes=np.zeros((2, 9), np.float32),
-        edges=np.zeros((1, 3), np.float32),
+        nodes=np.zeros((2, len(ATOM_CATEGORIES) + WALK_STEPS * needs_walks(config)), np.float32),
+        edges=np.zeros((1, len(BOND_CATEGORIES)), np.float32),
         senders=np.zeros(1, np.int32),
         receivers=np.zeros(1, np.int32),
         globals=None,
@@ -76,6 +81,12 @@ def param_shapes(config: ConfigDict) -> Params:
     return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
 
 
+def matmul_precision(config: ConfigDict) -> contextlib.AbstractContextManager[Any]:
+    if config.matmul_precision == 'default':
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(config.matmul_precision)
+
+
 def forward(
     config: ConfigDict,
     params: Params,
@@ -89,20 +100,28 @@ def forward(
 
     `dense` and `interpret` are for the fused models: see `Topology`, and `kernels`.
     """
-    model = _MODELS[config.model]
     nodes, edges = (
         x.astype(np.float32).reshape(-1, x.shape[-1]) for x in (tiles.nodes, tiles.edges)
     )
-    precision = None if config.matmul_precision == 'default' else config.matmul_precision
-    with jax.default_matmul_precision(precision or jax.config.jax_default_matmul_precision):
+    with matmul_precision(config):
         if config.fused:
             layers = Layers(config, key, interpret)
-            outputs = model.fused(params['params'], nodes, edges, Topology(tiles, dense), layers)
+            outputs = fused_outputs(params, nodes, edges, Topology(tiles, dense), layers)
         else:
+            module = _MODELS[config.model].reference
             graph = jax.tree.map(functools.partial(jax.lax.squeeze, dimensions=[0]), tiles)
-            outputs = model.reference(FrozenConfigDict(config), training=key is not None).apply(
+            outputs = module(FrozenConfigDict(config), training=key is not None).apply(
                 params,
                 graph._replace(nodes=nodes, edges=edges),
                 rngs=None if key is None else {'dropout': key},
             )
     return jax.tree.map(lambda x: x.reshape(*tiles.n_node.shape, -1), outputs)
+
+
+def fused_outputs(
+    params: Params, nodes: Array, edges: Array, topology: Topology, layers: Layers
+) -> tuple[Array, Array]:
+    model = _MODELS[layers.config.model]
+    embeddings = model.fused(params['params'], nodes, edges, topology, layers).astype(np.float32)
+    head = params['params'][model.head]
+    return embeddings @ head['kernel'] + head['bias'], embeddings

@@ -1,5 +1,6 @@
-"""The yardstick: the Flax example's models, from stock Linen modules and jraph layers.
+"""The yardstick: every model from stock Linen modules and jraph layers.
 
+GraphConvNet and GraphNet compute what the Flax example computes, the way it computes it.
 These modules also define the parameter tree that the fused models read. Never tune them.
 """
 
@@ -8,8 +9,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import jraph
+import numpy as np
 from flax import linen as nn
 from jax import Array
+
+from ogbg_molpcba.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
+
+# BondNet's: they bring walks, and the sum over a typical molecule, near to 1.
+WALK_SCALE = 4.0
+SUM_SCALE = 0.05
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     'relu': nn.relu,
@@ -25,17 +33,17 @@ class _Configured(nn.Module):
     training: bool
 
     @nn.nowrap
-    def dense(self, width: int | None = None) -> nn.Dense:
-        return nn.Dense(width or self.config.latent_size, dtype=self.config.dtype)
+    def dense(self, width: int | None = None, **options: Any) -> nn.Dense:
+        return nn.Dense(width or self.config.latent_size, dtype=self.config.dtype, **options)
 
     @nn.nowrap
-    def activated_dense(self, x: Array, width: int) -> Array:
+    def activated_dense(self, x: Array, width: int, dropout_rate: float, **options: Any) -> Array:
         if self.config.activation == 'fast_gelu_mul':
-            x, gate = jnp.split(self.dense(2 * width)(x), 2, axis=-1)
+            x, gate = jnp.split(self.dense(2 * width, **options)(x), 2, axis=-1)
             x = nn.gelu(x) * gate
         else:
-            x = _ACTIVATIONS[self.config.activation](self.dense(width)(x))
-        return nn.Dropout(self.config.dropout_rate, deterministic=not self.training)(x)
+            x = _ACTIVATIONS[self.config.activation](self.dense(width, **options)(x))
+        return nn.Dropout(dropout_rate, deterministic=not self.training)(x)
 
     @nn.nowrap
     def finish_step(self, new: Array, old: Array) -> Array:
@@ -44,17 +52,17 @@ class _Configured(nn.Module):
         return nn.LayerNorm(dtype=self.config.dtype)(new) if self.config.layer_norm else new
 
     @nn.nowrap
-    def read_out(self, embeddings: Array) -> tuple[Array, Array]:
+    def read_out(self, embeddings: Array, **options: Any) -> tuple[Array, Array]:
         # In float32 whatever the dtype: half-precision logits would tie when ranked.
         embeddings = embeddings.astype(jnp.float32)
-        return nn.Dense(self.config.num_classes)(embeddings), embeddings
+        return nn.Dense(self.config.num_classes, **options)(embeddings), embeddings
 
 
 class MLP(_Configured):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for _ in range(self.config.num_mlp_layers):
-            x = self.activated_dense(x, self.config.latent_size)
+            x = self.activated_dense(x, self.config.latent_size, self.config.dropout_rate)
         return x
 
 
@@ -94,6 +102,43 @@ class GraphNet(_Configured):
                 globals=self.finish_step(new.globals, graph.globals).at[-1].set(0),
             )
         return self.read_out(graph.globals)
+
+
+class BondNet(_Configured):
+    @nn.compact
+    def __call__(self, graph: jraph.GraphsTuple) -> tuple[Array, Array]:
+        config = self.config
+        atoms, walks = jnp.split(graph.nodes, [len(ATOM_CATEGORIES)], axis=1)
+        nodes = self.look_up(atoms, ATOM_CATEGORIES, 'atoms')
+        nodes += self.dense(use_bias=False, name='walks')(walks * WALK_SCALE)
+        nodes = nn.LayerNorm(dtype=config.dtype, name='atom_norm')(nodes)
+        for step in range(config.message_passing_steps):
+            bonds = self.look_up(graph.edges, BOND_CATEGORIES, f'bonds_{step}')
+            messages = nn.relu(nodes[graph.senders] + bonds)
+            received = jraph.segment_sum(messages, graph.receivers, len(nodes))
+            new = MLP(config, self.training)(jnp.concatenate([received, nodes], axis=1))
+            nodes = self.finish_step(new, nodes)
+        by_graph = _graph_of_node(graph), len(graph.n_node)
+        largest = jnp.where(graph.n_node[:, None] > 0, jraph.segment_max(nodes, *by_graph), 0)
+        pooled = jnp.concatenate([jraph.segment_sum(nodes, *by_graph) * SUM_SCALE, largest], axis=1)
+        pooled = nn.LayerNorm(dtype=config.dtype, name='pool_norm')(pooled)
+        hidden = self.activated_dense(
+            pooled, config.head_size, config.head_dropout_rate, name='hidden'
+        )
+        small = nn.initializers.variance_scaling(0.1, 'fan_in', 'normal')
+        return self.read_out(hidden, kernel_init=small, name='head')
+
+    @nn.nowrap
+    def look_up(self, features: Array, categories: tuple[int, ...], name: str) -> Array:
+        """The sum of an embedding for each feature, all kept in one table."""
+        table = nn.Embed(
+            sum(categories),
+            self.config.latent_size,
+            dtype=self.config.dtype,
+            embedding_init=nn.initializers.normal(0.3),
+            name=name,
+        )
+        return table(features.astype(int) + np.cumsum([0, *categories[:-1]])).sum(axis=1)
 
 
 def _graph_of_node(graph: jraph.GraphsTuple) -> Array:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from ogbg_molpcba import models
@@ -26,7 +27,17 @@ def initial_params(config: ConfigDict, dataset: Dataset, resuming: bool = False)
     """With `resuming` only the shapes matter, and the run that was fine-tuned may be gone."""
     source = _source_params(config) if config.init_from and not resuming else {}
     params = jax.jit(lambda key: models.init_params(config, key))(seed_keys(config.seed).params)
+    # The Flax example's models start as they do there, unless they are fine-tuned.
+    if (config.model == 'BondNet' or config.init_from) and not dataset.regression:
+        params['params'][models.head_name(config)]['bias'] = _base_rate_logits(dataset)
     return {'params': params['params'] | source}
+
+
+def _base_rate_logits(dataset: Dataset) -> np.ndarray:
+    """With 1% of positives, the first few hundred steps would otherwise go on learning this."""
+    labels = dataset.labels[dataset.splits['train']]
+    positives, negatives = ((labels == value).sum(axis=0) + 0.5 for value in (1, 0))
+    return np.log(positives / negatives).astype(np.float32)
 
 
 def _source_params(config: ConfigDict) -> Params:

@@ -73,9 +73,18 @@ def test_every_kernel(target, implementation, dtype):
 @pytest.mark.parametrize(
     ('target', 'implementation', 'shape'),
     [
-        *[('v5e', 'auto', shape) for shape in [(1, 1), (9, 3), (1000, 300), (99, mosaic_tpu.MAX_WIDTH)]],
-        *[('h100', 'auto', shape) for shape in [(1, 1), (9, 3), (1000, 300), (99, triton.MAX_WIDTH)]],
-        *[('h100', 'mosaic_gpu', shape) for shape in [(1, 128), (999, 384), (99, mosaic_gpu.MAX_WIDTH)]],
+        *[
+            ('v5e', 'auto', shape)
+            for shape in [(1, 1), (9, 3), (1000, 300), (99, mosaic_tpu.MAX_WIDTH)]
+        ],
+        *[
+            ('h100', 'auto', shape)
+            for shape in [(1, 1), (9, 3), (1000, 300), (99, triton.MAX_WIDTH)]
+        ],
+        *[
+            ('h100', 'mosaic_gpu', shape)
+            for shape in [(1, 128), (999, 384), (99, mosaic_gpu.MAX_WIDTH)]
+        ],
     ],
     ids=str,
 )
@@ -95,9 +104,22 @@ def test_under_vmap_and_checkpoint(target, implementation):
     assert kernel_names(hlo) == names_in_chain(['gelu'])
 
 
+@pytest.mark.parametrize(('target', 'implementation'), [BACKENDS[0], *BACKENDS[2:]])
+def test_under_a_shard_map_that_checks_varying_axes(target, implementation):
+    rows, everywhere = jax.P('x'), jax.P()
+    specs = {'in_specs': (everywhere, rows, rows, everywhere, everywhere), 'out_specs': rows}
+    function = jax.shard_map(chain(['gelu'], implementation), **specs)
+    hlo = compile_chain(target, function, (512, 256), 'float32')
+    assert kernel_names(hlo) == names_in_chain(['gelu'])
+
+
 @pytest.mark.parametrize(
     ('target', 'shape', 'dtype'),
-    [('v5e', (64, 256), 'float16'), ('v5e', (8, 40_000), 'float32'), ('h100', (8, 40_000), 'float32')],
+    [
+        ('v5e', (64, 256), 'float16'),
+        ('v5e', (8, 40_000), 'float32'),
+        ('h100', (8, 40_000), 'float32'),
+    ],
     ids=str,
 )
 def test_auto_leaves_to_xla_what_no_kernel_supports(target, shape, dtype):
@@ -111,7 +133,10 @@ def test_residual_layer_norm_moves_fewer_bytes_than_xla_on_an_h100(rows):
 
     def counted(function):
         def both(cotangent, key, *arguments):
-            y, (d_x, _, *d_params) = with_gradient(function)(cotangent, key, *arguments)
+            y, backward = jax.vjp(lambda *x: function(key, *x), *arguments)
+            # As in a network, the cotangent arrives only after y is made.
+            y, cotangent = jax.lax.optimization_barrier((y, cotangent))
+            d_x, _, *d_params = backward(cotangent)
             return y, d_x, d_params  # the residual's gradient is x's, which both sides would copy
 
         x, vector = jax.ShapeDtypeStruct((rows, 256), 'f4'), jax.ShapeDtypeStruct((256,), 'f4')
@@ -121,4 +146,6 @@ def test_residual_layer_norm_moves_fewer_bytes_than_xla_on_an_h100(rows):
     ratio = total_bytes(ours) / total_bytes(theirs)
     print(f'\n{rows} rows: {len(ours)} launches against {len(theirs)}; {ratio:.2f} of the bytes')
     assert len(ours) < len(theirs)
-    assert ratio <= 0.65
+    assert ratio < 1
+    # The least there is: x, residual and y forward; x, residual, dy and dx backward.
+    assert total_bytes(ours) < 1.05 * 7 * rows * 256 * 4

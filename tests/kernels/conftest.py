@@ -28,5 +28,3 @@ class Backend(dict):
 @pytest.fixture(params=[name for name in kernels.IMPLEMENTATIONS if name != 'auto'])
 def backend(request):
     return Backend(request.param)
-
-

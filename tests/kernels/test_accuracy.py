@@ -23,7 +23,11 @@ WITH_DROPOUT = [RESIDUAL_NORM, *(case for case in CASES if case.dropout_rate)]
     [
         *[(case, 'float32') for case in WITH_DROPOUT],
         *[(case, 'bfloat16') for case in WITH_DROPOUT if not case.residual],
-        *[(case, dtype) for case in (RESIDUAL_NORM, FULL_PASS) for dtype in ('bfloat16', 'float16')],
+        *[
+            (case, dtype)
+            for case in (RESIDUAL_NORM, FULL_PASS)
+            for dtype in ('bfloat16', 'float16')
+        ],
         (Case('tanh'), 'float16'),
     ],
     ids=str,
@@ -71,7 +75,9 @@ def test_begin_norm_axis_with_scale_and_bias_each_optional(optional, backend):
     )
     d_x, d_params = backward(dy)
 
-    flat = {'scale': np.ones(128), 'bias': np.zeros(128)} | {k: v.ravel() for k, v in params.items()}
+    flat = {'scale': np.ones(128), 'bias': np.zeros(128)} | {
+        k: v.ravel() for k, v in params.items()
+    }
     inputs = {'x': x.reshape(3, 128), 'scale': flat['scale'], 'offset': flat['bias']}
     expected = oracle.exact(Case(layer_norm=True), inputs, None, [dy.reshape(3, 128)])
     found = {'y': y, 'd_x': d_x, 'd_scale': d_params.get('scale'), 'd_offset': d_params.get('bias')}

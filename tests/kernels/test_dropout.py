@@ -21,7 +21,9 @@ def assert_independent(first, second):
 
 def test_every_back_end_draws_the_same_mask(backend):
     shape = (11, 256) if backend.name == 'mosaic_gpu' else (1100, 300)
-    np.testing.assert_array_equal(mask(KEY, shape, **backend), mask(KEY, shape, implementation='xla'))
+    np.testing.assert_array_equal(
+        mask(KEY, shape, **backend), mask(KEY, shape, implementation='xla')
+    )
 
 
 @pytest.mark.parametrize(('module', 'elements'), [(triton, 512), (mosaic_tpu, 2048)])

@@ -17,7 +17,14 @@ SCALE = X[0, 0]
 
 def layer(backend, x, scale, key=KEY):
     return kernels.activation_layer_norm(
-        x, activation='silu', bias=scale, scale=scale, residual=x, dropout_rate=0.2, key=key, **backend
+        x,
+        activation='silu',
+        bias=scale,
+        scale=scale,
+        residual=x,
+        dropout_rate=0.2,
+        key=key,
+        **backend,
     )
 
 
@@ -29,7 +36,8 @@ def assert_same_as_reference(function, backend, *arguments):
         return jax.jit(jax.value_and_grad(loss, range(len(arguments))))(*arguments)
 
     for found, expected in zip(
-        *map(jax.tree.leaves, (results(backend), results({'implementation': 'reference'}))), strict=True
+        *map(jax.tree.leaves, (results(backend), results({'implementation': 'reference'}))),
+        strict=True,
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
@@ -77,7 +85,11 @@ def test_shard_map_sums_parameter_gradients_over_devices(check_vma, backend):
 
 @pytest.mark.parametrize(
     'case',
-    [Case('tanh', 0.2), Case('relu', 0.2), Case('fast_gelu_mul', 0.2, residual=True, layer_norm=True)],
+    [
+        Case('tanh', 0.2),
+        Case('relu', 0.2),
+        Case('fast_gelu_mul', 0.2, residual=True, layer_norm=True),
+    ],
     ids=str,
 )
 def test_gradient_of_a_gradient(case, backend):
@@ -92,7 +104,9 @@ def test_gradient_of_a_gradient(case, backend):
 
     found, expected = second_order(case.fused(**backend)), second_order(case.stock(same_mask=True))
     for name in inputs:
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-4 * abs(expected[name]).max())
+        np.testing.assert_allclose(
+            found[name], expected[name], atol=1e-4 * abs(expected[name]).max()
+        )
 
 
 def test_reference_gives_forward_mode():
