@@ -214,7 +214,7 @@ def _format(report: dict[str, Any]) -> str:
         f'{tabulate(rows, ["", "fused", "reference", "gain"], floatfmt=",.1f")}\n\n'
         f'Floor: {floor * 1e3:.1f} ms of matrix products at '
         f'{report["matrix_product_flops_per_second"] / 1e9:.0f} GFLOP/s. The fused step takes '
-        f'{report["fused"]["step_seconds"] / floor:.2f} times that; at the floor, the gain would be '
+        f'{report["fused"]["step_seconds"] / floor:.2f} times that; at the floor the gain would be '
         f'{report["reference"]["step_seconds"] / floor:.1f}x.\n'
         f'Largest relative difference: logits {report["logit_difference"]:.1e}, '
         f'gradients {report["gradient_difference"]:.1e}.'

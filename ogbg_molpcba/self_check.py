@@ -104,9 +104,10 @@ def _check(
         found['dropout'] = _dropout_difference(executor)
     if problem := disagreement(found, config.dtype):
         raise UserError(
-            f'The fused model differs from the reference on this device ({problem}), so its results '
-            'cannot be trusted. Please report this. Meanwhile use --config.implementation=xla or '
-            '--config.fused=False. --config.self_check=False skips this check.'
+            f'The fused model differs from the reference on this device ({problem}), so its '
+            'results cannot be trusted. Please report this. Meanwhile use '
+            '--config.implementation=xla or --config.fused=False. '
+            '--config.self_check=False skips this check.'
         )
     _log.info('The fused model agrees with the reference to %.1g.', max(found.values()))
 

@@ -94,7 +94,7 @@ def _array_records(path: Path) -> list[bytes]:
 
 
 def _tfrecords(path: Path) -> Iterator[bytes]:
-    """TFDS reads this format only with TensorFlow. A record is a length and data, each with a CRC."""
+    """TFDS needs TensorFlow to read these. A record is a length and data, each with a CRC."""
     with path.open('rb') as file:
 
         def checked(size: int) -> bytes:

@@ -76,8 +76,8 @@ class Column:
         if None in parsed.values():
             self.refuse(
                 lambda cell: parsed[cell] is None,
-                f'is not a label: a number with the decimal mark {mark!r}, true or false, active or '
-                'inactive, or empty. Correct it, or leave the column out of --config.label_columns.',
+                f'is not a label: a number with the decimal mark {mark!r}, true or false, active '
+                'or inactive, or empty. Correct it, or choose others with --config.label_columns.',
             )
         return np.fromiter(map(parsed.__getitem__, self.cells), np.float32, len(self.cells))
 
@@ -108,8 +108,8 @@ class Column:
         if unclear:
             self.refuse(
                 lambda cell: self.cleaned[cell] in unclear,
-                "may hold a decimal mark or a thousands separator. Set --config.decimal_mark to '.' "
-                "or ',' if it is a decimal mark; otherwise save the file without separators.",
+                "may hold a decimal mark or a thousands separator. Set --config.decimal_mark to "
+                "'.' or ',' if it is a decimal mark; otherwise save the file without separators.",
             )
         return '.'
 
@@ -127,15 +127,15 @@ def is_regression(columns: Sequence[Column], labels: np.ndarray, task_type: str)
         if task_type == 'classification' or few_classes or mostly_classes:
             columns[task].refuse_row(
                 int(other[:, task].argmax()),
-                'is neither 0 nor 1, in a column of classes. Recode the classes as 0 and 1, or pass '
+                'is neither 0 nor 1, in a column of classes. Recode them as 0 and 1, or pass '
                 '--config.task_type=regression.',
             )
     if continuous.any() and not continuous.all():
         classes, numbers = columns[continuous.argmin()], columns[continuous.argmax()]
         raise UserError(
-            f'{classes.table.path} has both classes, as in {classes.name!r}, and measurements, as in '
-            f'{numbers.name!r}. Choose one kind with --config.label_columns, or treat all as numbers '
-            'with --config.task_type=regression.'
+            f'{classes.table.path} has both classes, as in {classes.name!r}, and measurements, as '
+            f'in {numbers.name!r}. Choose one kind with --config.label_columns, or treat all as '
+            'numbers with --config.task_type=regression.'
         )
     return bool(continuous.any())
 
