@@ -24,7 +24,7 @@ from ogbg_molpcba.data.sources import load_dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.executor import Executor
 from ogbg_molpcba.files import write_json
-from ogbg_molpcba.models.layers import Params
+from ogbg_molpcba.models.layers import Params, matmul_precision
 from ogbg_molpcba.tasks import Tasks
 from ogbg_molpcba.training.initial import initial_params
 from ogbg_molpcba.training.optimizer import make_optimizer
@@ -177,7 +177,7 @@ def _matrix_product(executor: Executor) -> tuple[Callable[[], Any], int]:
     rotation = np.linalg.qr(generator.normal(size=(width, width)))[0].astype(x.dtype)
 
     def chain(x: jax.Array) -> jax.Array:
-        with models.matmul_precision(config):
+        with matmul_precision(config):
             return jax.lax.fori_loop(0, _PRODUCT_REPEATS, lambda _, x: x @ rotation, x)
 
     function = jax.jit(executor.on_each_device(chain, executor.sharded.spec, executor.sharded.spec))

@@ -20,8 +20,8 @@ from ogbg_molpcba.data.molecules import Molecules
 from ogbg_molpcba.models.layers import Params
 
 AXIS = 'tiles'
-# On a CPU a tile's activations should stay in cache. On a TPU its dense products should be small.
-_TILE_NODES = {'cpu': 420, 'tpu': 230, 'gpu': None}
+# On a CPU a tile's activations should stay in cache. Elsewhere its products should be small.
+_TILE_NODES = {'cpu': 420, 'tpu': 230, 'gpu': 210}
 
 
 class Executor:
@@ -32,7 +32,7 @@ class Executor:
         self.mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
         self.sharded = jax.NamedSharding(self.mesh, jax.P(AXIS))
         self.replicated = jax.NamedSharding(self.mesh, jax.P())
-        self.forward = functools.partial(models.forward, config, dense=self.platform == 'tpu')
+        self.forward = functools.partial(models.forward, config, platform=self.platform)
         self._loops = config.fused and self.platform == 'cpu'
         self.eval_step = jax.jit(
             self.on_each_device(self._apply, (jax.P(), jax.P(AXIS)), jax.P(AXIS))

@@ -9,7 +9,6 @@ import numpy as np
 from ogbg_molpcba.batching.graphs import Wiring, build_tiles
 from ogbg_molpcba.data.molecules import Molecules
 
-_ROW_MULTIPLE = 8
 _TRIAL_BATCHES = 100
 _TYPICAL_ATOMS, _TYPICAL_BONDS = 26, 28  # in ogbg-molpcba
 
@@ -104,4 +103,6 @@ class Batcher:
 
 
 def _round_up(count: float) -> int:
-    return _ROW_MULTIPLE * max(math.ceil(count / _ROW_MULTIPLE), 1)
+    # A GPU pads the operands of a long product, in a copy, unless its length divides evenly.
+    multiple = 128 if count > 4096 else 8
+    return multiple * max(math.ceil(count / multiple), 1)

@@ -48,7 +48,7 @@ def to_onnx(config: ConfigDict, params: Params, tasks: Tasks) -> onnx.ModelProto
         for name in _INPUTS
         if name != 'walks' or configuration.needs_walks(config)
     }
-    layers = _Layers(configuration.changed(config, dtype='float32'), key=None)
+    layers = _Layers(configuration.changed(config, dtype='float32'), Operations())
     logits: Any
     logits, embeddings = models.fused_outputs(params, *_wire(Wiring.of(config), **inputs), layers)
     if tasks.regression:
@@ -135,10 +135,12 @@ class _Link:
 class _Topology:
     def __init__(self, sender: _Link, receiver: _Link, graph: _Link) -> None:
         self.sender, self.receiver, self.graph = sender, receiver, graph
-        self.nodes_per_graph = graph.count()
+
+    def nodes_per_graph(self) -> Value:
+        return self.graph.count()
 
     def mean_over_graph(self, nodes: Value) -> Value:
-        return self.graph.sum(nodes) / self.nodes_per_graph
+        return self.graph.sum(nodes) / self.nodes_per_graph()
 
     def convolve(self, nodes: Value) -> Value:
         scaled = nodes / (self.sender.count() + 1.0).op('Sqrt')
@@ -147,19 +149,13 @@ class _Topology:
 
 
 class _Layers(Layers):
-    operations = Operations()
-
     def concatenate(self, parts: Sequence[Any]) -> Any:
         return parts[0].joined(*parts[1:], axis=1)
 
     def ones_column(self, like: Any) -> Any:
         return like.length().rows_of(1.0, [1])
 
-    def look_up(self, features: Any, categories: Sequence[int]) -> Any:
-        rows = features.astype(np.int64) + np.cumsum([0, *categories[:-1]])
-
-        def product(table: Any) -> Value:
-            columns = [rows.op('Gather', column, axis=1) for column in range(len(categories))]
-            return rows.graph.op('Sum', *(rows.graph.op('Gather', table, x) for x in columns))
-
-        return product
+    def multi_hot(self, features: Any, categories: Sequence[int]) -> Any:
+        column = np.repeat(np.arange(len(categories)), categories)
+        category = np.concatenate([np.arange(count, dtype=np.float32) for count in categories])
+        return features.op('Gather', column, axis=1).op('Equal', category).astype(np.float32)

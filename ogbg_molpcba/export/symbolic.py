@@ -82,7 +82,7 @@ _ACTIVATIONS = {
 
 
 class Operations:
-    """Stands in for the `kernels` package. `backend` options mean nothing to ONNX."""
+    """Stands in for the `kernels` package."""
 
     def __getattr__(self, activation: str) -> Any:
         if activation not in _ACTIVATIONS:
@@ -90,7 +90,7 @@ class Operations:
         return functools.partial(self._activate, activation)
 
     def layer_norm(
-        self, x: Value, scale: Any, bias: Any, residual: Value | None, **backend: Any
+        self, x: Value, scale: Any, bias: Any, residual: Value | None
     ) -> Value:
         x = x if residual is None else x + residual
         centred = x - x.op('ReduceMean', [1])
@@ -111,7 +111,6 @@ class Operations:
         bias: Any = None,
         gate: Value | None = None,
         gate_bias: Any = None,
-        **backend: Any,
     ) -> Value:
         y = _ACTIVATIONS[activation](x if bias is None else x + bias)
         return y if gate is None else y * (gate + gate_bias)

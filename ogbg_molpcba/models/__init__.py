@@ -1,6 +1,5 @@
 """Each model twice, fused and reference, on one parameter tree."""
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -10,11 +9,13 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict, FrozenConfigDict
 
+import kernels
 from ogbg_molpcba.config import needs_walks
 from ogbg_molpcba.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
 from ogbg_molpcba.data.walks import WALK_STEPS
 from ogbg_molpcba.models import fused, reference
-from ogbg_molpcba.models.layers import Layers, Params
+from ogbg_molpcba.models.layers import Layers, Params, dropout_keys, matmul_precision
+from ogbg_molpcba.models.whole_steps import WholeStepLayers
 from ogbg_molpcba.models.topology import Topology
 
 _SHARED_KEYS = (
@@ -81,32 +82,29 @@ def param_shapes(config: ConfigDict) -> Params:
     return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
 
 
-def matmul_precision(config: ConfigDict) -> contextlib.AbstractContextManager[Any]:
-    if config.matmul_precision == 'default':
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision(config.matmul_precision)
-
-
 def forward(
     config: ConfigDict,
     params: Params,
     tiles: jraph.GraphsTuple,
     key: Array | None = None,
     *,
-    dense: bool = False,
+    platform: str = 'cpu',
     interpret: bool = False,
 ) -> tuple[Array, Array]:
     """Returns logits and embeddings, each [tiles, slots, ...]. A key switches dropout on.
 
-    `dense` and `interpret` are for the fused models: see `Topology`, and `kernels`.
+    The fused models choose their tactics by `platform`; `interpret` goes to their kernels.
     """
     nodes, edges = (
         x.astype(np.float32).reshape(-1, x.shape[-1]) for x in (tiles.nodes, tiles.edges)
     )
     with matmul_precision(config):
         if config.fused:
-            layers = Layers(config, key, interpret)
-            outputs = fused_outputs(params, nodes, edges, Topology(tiles, dense), layers)
+            whole_steps = platform == 'tpu' and config.implementation in ('auto', 'mosaic_tpu')
+            layers = (WholeStepLayers if whole_steps else Layers)(
+                config, kernels, dropout_keys(config, key), implementation=config.implementation, interpret=interpret
+            )
+            outputs = fused_outputs(params, nodes, edges, Topology.of(tiles, platform), layers)
         else:
             module = _MODELS[config.model].reference
             graph = jax.tree.map(functools.partial(jax.lax.squeeze, dimensions=[0]), tiles)

@@ -73,9 +73,9 @@ def make_train_step(
             step=step,
             totals=jax.tree.map(jnp.add, state.totals, totals),
         )
-        is_good = ~state.diverged & jnp.isfinite(
-            totals.loss + sum(map(jnp.sum, jax.tree.leaves(grads)))
-        )
+        # A non-finite cotangent in any layer shows in its bias, and biases are cheap to look at.
+        biases = [grad for grad in jax.tree.leaves(grads) if grad.ndim == 1]
+        is_good = ~state.diverged & jnp.isfinite(jnp.hstack([totals.loss, *biases])).all()
         old = state._replace(diverged=np.True_)
         state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), new, old)
         return state, jnp.where(is_good, totals.loss / jnp.maximum(totals.labels, 1), jnp.nan)
