@@ -24,7 +24,7 @@ _INTERPRETED_VMEM_BYTES = 128 * 2**20
 
 
 class TileOperations:
-    """The package's operations, for use inside a tile's kernel. A key is a row number of `seeds`."""
+    """The package's operations, inside a tile's kernel. A key is a row number of `seeds`."""
 
     def __init__(self, seeds: Any) -> None:
         self._seeds = seeds
@@ -42,7 +42,11 @@ class TileOperations:
         return self._run(recipe, x=x, scale=scale, offset=bias, residual=residual)['y']
 
     def activation_layer_norm(
-        self, activation: str, dropout_rate: float = 0.0, return_activated: bool = False, **operands: Any
+        self,
+        activation: str,
+        dropout_rate: float = 0.0,
+        return_activated: bool = False,
+        **operands: Any,
     ) -> Array | tuple[Array, Array]:
         results = self._run(Recipe(activation, dropout_rate, _EPSILON), **operands)
         return (results['y'], results['activated']) if return_activated else results['y']
@@ -94,7 +98,7 @@ def over_tiles(
         _store(d_state, of_state)
 
         @pl.when(pl.program_id(0) == 0)
-        def _() -> None:
+        def start_at_zero() -> None:
             _store(d_params, jax.tree.map(jnp.zeros_like, of_params))
 
         _store(d_params, jax.tree.map(jnp.add, _load(d_params), of_params))
@@ -113,12 +117,23 @@ def over_tiles(
     )
 
     def run(*inputs: Any) -> Any:
-        options = {'in_specs': in_specs, 'out_specs': [tiled], 'out_shape': [shapes[1]]}
-        return call(forward, name=f'{name}_forward', **options)(*inputs)[0]
+        return call(
+            forward,
+            name=f'{name}_forward',
+            in_specs=in_specs,
+            out_specs=[tiled],
+            out_shape=[shapes[1]],
+        )(*inputs)[0]
 
     def pull_back(inputs: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
-        options = {'in_specs': (*in_specs, tiled), 'out_specs': (whole, tiled), 'out_shape': shapes}
-        return *call(backward, name=f'{name}_backward', **options)(*inputs, cotangent), None, None
+        kernel = call(
+            backward,
+            name=f'{name}_backward',
+            in_specs=(*in_specs, tiled),
+            out_specs=(whole, tiled),
+            out_shape=shapes,
+        )
+        return *kernel(*inputs, cotangent), None, None
 
     operation = jax.custom_vjp(run)
     operation.defvjp(lambda *inputs: (run(*inputs), inputs), pull_back)

@@ -1,5 +1,6 @@
 """Times the fused model against the reference, in turn, on the same batches."""
 
+import functools
 import itertools
 import logging
 import statistics
@@ -17,7 +18,7 @@ from tabulate import tabulate
 
 from kernels.benchmark.timing import interleaved
 from ogbg_molpcba import config as configuration
-from ogbg_molpcba import devices, models, self_check
+from ogbg_molpcba import devices, self_check
 from ogbg_molpcba.batching.order import Shuffle
 from ogbg_molpcba.data.molecules import Dataset
 from ogbg_molpcba.data.sources import load_dataset
@@ -139,7 +140,8 @@ def benchmark(config: ConfigDict, steps: int, output: Path | None) -> str:
     first = dataset.splits['train'][: config.batch_size]
     labels = Tasks.of(dataset).standardise(dataset.labels[first])
     differences = self_check.differences(
-        *(side.executor for side in sides.values()),
+        fused.executor,
+        sides['reference'].executor,
         params,
         dataset.molecules.take(first),
         labels,
@@ -198,7 +200,7 @@ def _product_flops(side: _Side, dataset: Dataset) -> float:
                 total += equation.params.get('length', 1) * count(inner)
         return total
 
-    trace = jax.make_jaxpr(lambda *x: gradient(side.executor, dataset.regression, *x, None))
+    trace = jax.make_jaxpr(functools.partial(gradient, side.executor, dataset.regression))
     return count(trace(side.params, side.batches[0]).jaxpr) * side.executor.mesh.size
 
 

@@ -1,7 +1,11 @@
 """What each command of the command line does with its arguments."""
 
+import contextlib
 import logging
+import os
+import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +31,22 @@ def run(arguments: Namespace) -> Any:
         'compare': _compare,
         'benchmark': _benchmark,
     }[arguments.command]
-    output = command(arguments)
+    with _stdout_to_stderr():
+        output = command(arguments)
     return output if jax.process_index() == 0 else None
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps standard output for the result: TFDS and Gloo, in C++, print their chatter there."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def _train(arguments: Namespace) -> str | None:

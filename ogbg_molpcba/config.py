@@ -204,8 +204,10 @@ def _parse(key: str, text: str) -> Any:
 
 def _checked(key: str, value: Any) -> Any:
     kind = _type_of(key)
-    if (kind is float and type(value) is int) or (kind is str and isinstance(value, Path)):
-        value = kind(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    elif kind is str and isinstance(value, Path):
+        value = str(value)
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         raise UserError(f'config.{key} must be {_TYPE_NAMES[kind]}, not {value!r}.')
     if key in _CHOICES and value not in _CHOICES[key]:

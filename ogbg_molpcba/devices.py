@@ -27,7 +27,7 @@ def set_up(fused: bool, cache_dir: Path | None) -> None:
         jax.config.update('jax_num_cpu_devices', min(joblib.cpu_count(), _MAX_CPU_DEVICES))
     if cache_dir is None:
         jax.config.update('jax_enable_compilation_cache', False)
-    elif jax.config.jax_compilation_cache_dir is None:
+    elif jax.config.values['jax_compilation_cache_dir'] is None:
         jax.config.update('jax_compilation_cache_dir', str(cache_dir))
         if 'JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS' not in os.environ:
             jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.2)

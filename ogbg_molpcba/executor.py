@@ -86,7 +86,7 @@ class Executor:
 
         def prepare(start: int) -> tuple[np.ndarray, Any]:
             batch = batcher.batch(molecules, order[start : start + batcher.batch_size])
-            return batch.index, self.shard(batch.graphs)
+            return batch.molecule, self.shard(batch.graphs)
 
         def collect(index: np.ndarray, outputs: tuple[Array, Array]) -> None:
             for name, values in zip(names, outputs, strict=False):

@@ -3,6 +3,7 @@
 A user may be the first to run these kernels on their kind of device.
 """
 
+import functools
 import logging
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def differences(
         found = executor.apply(placed, molecules, batcher)
         if labels is not None:
             batch = executor.shard(batcher.batch(molecules, indices, labels))
-            grads, _ = jax.jit(lambda *x: gradient(executor, regression, *x, None))(placed, batch)
+            grads, _ = jax.jit(functools.partial(gradient, executor, regression))(placed, batch)
             found |= {f'gradient of {name}': x for name, x in flatten(grads['params']).items()}
         return found
 

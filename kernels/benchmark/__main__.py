@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f'Error: there is no folder {arguments.output.parent} for --output.')
     device = jax.devices()[0].device_kind
     print(f'{device}, jax {jax.__version__}. Times are medians; ratios are to stock Flax.')
-    rows = []
+    rows: list[Row] = []
     for case in CASES:
         if not arguments.operations or str(case) in arguments.operations:
             rows += _measure(case, arguments)

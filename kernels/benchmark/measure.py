@@ -60,7 +60,7 @@ def on_device(case: Case, shape: tuple[int, int], dtype: str, rounds: int) -> li
     for name, function in functions.items():
         results = calls[f'{name} both']()
         least_bytes = sum(x.nbytes for x in jax.tree.leaves((inputs, cotangents, results)))
-        row = {'implementation': name, 'ran': 'on device'}
+        row: Row = {'implementation': name, 'ran': 'on device'}
         for part, label in (('forward', 'forward'), ('both', 'forward_backward')):
             row[f'{label}_seconds'] = seconds[f'{name} {part}']
             row[f'{label}_speedup'] = seconds[f'{STOCK} {part}'] / seconds[f'{name} {part}']

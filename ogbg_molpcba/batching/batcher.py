@@ -1,24 +1,14 @@
 """Packs molecules into tiles, in as few array shapes as will waste little."""
 
 import math
-from typing import NamedTuple
 
-import jraph
 import numpy as np
 
-from ogbg_molpcba.batching.graphs import Wiring, build_tiles
+from ogbg_molpcba.batching.graphs import Batch, Source, Wiring, build_batch
 from ogbg_molpcba.data.molecules import Molecules
 
 _TRIAL_BATCHES = 100
 _TYPICAL_ATOMS, _TYPICAL_BONDS = 26, 28  # in ogbg-molpcba
-
-
-class Batch(NamedTuple):
-    """Every array has one leading entry per tile."""
-
-    graphs: jraph.GraphsTuple
-    index: np.ndarray  # [tiles, slots]: which molecule is in each slot, or -1
-    labels: np.ndarray | None = None  # [tiles, slots, tasks]; NaN in an empty slot
 
 
 class Batcher:
@@ -54,18 +44,20 @@ class Batcher:
     def batch(
         self, molecules: Molecules, chosen: np.ndarray, labels: np.ndarray | None = None
     ) -> Batch:
+        molecule, shape = self.arrange(molecules, chosen)
+        return build_batch(Source.of(molecules, labels), molecule, self.wiring, shape)
+
+    def arrange(
+        self, molecules: Molecules, chosen: np.ndarray
+    ) -> tuple[np.ndarray, tuple[int, int]]:
+        """Returns the molecule in each slot of each tile, or -1; and a tile's nodes and edges."""
         sizes = self.wiring.sizes(molecules.num_atoms[chosen], molecules.num_bonds[chosen])
         placed, needed = self._pack(sizes)
         shape = next((shape for shape in self.shapes if (needed <= shape).all()), self.shapes[-1])
         while (needed > shape).any():
             shape = 2 * shape
-        index = np.where(placed >= 0, chosen[placed], -1).astype(np.int32)
-        graphs = build_tiles(molecules, index, self.wiring, *shape)
-        if labels is None:
-            return Batch(graphs, index)
-        labels = labels.take(index, axis=0)
-        labels[index < 0] = np.nan
-        return Batch(graphs, index, labels)
+        molecule = np.where(placed >= 0, chosen[placed], -1).astype(np.int32)
+        return molecule, (int(shape[0]), int(shape[1]))
 
     def _pack(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Deals the largest molecules first, to the lightest tiles.

@@ -1,12 +1,14 @@
-"""Lays molecules out as padded jraph graphs, with array operations alone."""
+"""Lays molecules out as padded jraph graphs, in array operations that NumPy or JAX can run."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jraph
 import numpy as np
 from ml_collections import ConfigDict
 
-from ogbg_molpcba.data.molecules import Molecules, ranges
+from ogbg_molpcba.data.molecules import Molecules
 
 
 class Wiring(NamedTuple):
@@ -24,61 +26,91 @@ class Wiring(NamedTuple):
         """The nodes and edges of each graph, as [..., 2]."""
         nodes = num_atoms + self.virtual_node
         edges = (num_bonds + num_atoms * self.virtual_node) * (1 + self.undirected)
-        return np.stack([nodes, edges + nodes * self.self_loops], axis=-1)
+        return nodes.__array_namespace__().stack([nodes, edges + nodes * self.self_loops], axis=-1)
 
 
-def build_tiles(
-    molecules: Molecules, index: np.ndarray, wiring: Wiring, num_nodes: int, num_edges: int
-) -> jraph.GraphsTuple:
-    """Returns one graph per tile, stacked; `index[tile, slot]` is a molecule, or -1 for none.
+class Source(NamedTuple):
+    """What batches are built from. Unlike `Molecules`, it can be put on a device."""
 
-    The last slot of a tile must be empty: it takes the padding. Padding edges point past the last
+    num_atoms: Any
+    num_bonds: Any
+    first_atom: Any
+    first_bond: Any
+    atoms: Any
+    walks: Any
+    bonds: Any
+    bond_atoms: Any
+    labels: Any
+
+    @staticmethod
+    def of(molecules: Molecules, labels: np.ndarray | None = None) -> 'Source':
+        return Source._make([*(getattr(molecules, name) for name in Source._fields[:-1]), labels])
+
+
+class Batch(NamedTuple):
+    """Every array has one leading entry per tile."""
+
+    graphs: jraph.GraphsTuple
+    molecule: Any  # [tiles, slots]: which molecule is in each slot, or -1
+    labels: Any = None  # [tiles, slots, tasks]; NaN in an empty slot
+
+
+def build_batch(source: Source, molecule: Any, wiring: Wiring, shape: tuple[int, int]) -> Batch:
+    """Makes each row of `molecule` one graph, with the nodes and edges of `shape`.
+
+    The last slot of a row must be empty: it takes the padding. Padding edges point past the last
     node, so that no sum includes them.
     """
-    num_tiles, num_slots = index.shape
-    tile, slot = np.nonzero(index >= 0)
-    chosen = molecules.take(index[tile, slot])
-    sizes = np.zeros((num_tiles, num_slots, 2), np.int32)
-    sizes[tile, slot] = wiring.sizes(chosen.num_atoms, chosen.num_bonds)
-    first_node, first_edge = (np.cumsum(sizes, axis=1) - sizes)[tile, slot].T
-    n_node = sizes[tile, slot, 0]
-    sizes[:, -1] = (num_nodes, num_edges) - sizes.sum(axis=1)
+    xp = molecule.__array_namespace__()
+    is_real = molecule >= 0
+    num_atoms, num_bonds = (x[molecule] * is_real for x in (source.num_atoms, source.num_bonds))
+    sizes = wiring.sizes(num_atoms, num_bonds) * is_real[..., None]
+    starts = xp.cumsum(sizes, axis=1) - sizes
+    sizes = xp.concat([sizes[:, :-1], xp.asarray(shape) - starts[:, -1:]], axis=1).astype(np.int32)
 
-    atom_nodes = ranges(first_node, chosen.num_atoms)
-    atom_rows = atom_nodes + np.repeat(tile * num_nodes, chosen.num_atoms)
-    atoms = chosen.atoms if chosen.walks is None else np.hstack([chosen.atoms, chosen.walks])
-    nodes = np.zeros((num_tiles * num_nodes, atoms.shape[1]), atoms.dtype)
-    nodes[atom_rows] = atoms
+    for_nodes = _spreader(sizes[..., 0], shape[0])
+    atom = xp.arange(shape[0], dtype=np.int32) - for_nodes(starts[..., 0])
+    rows = for_nodes(source.first_atom[molecule]) + atom, atom < for_nodes(num_atoms)
+    features = [_take(x, *rows) for x in (source.atoms, source.walks) if x is not None]
 
-    # Each group is (edges per molecule, senders, receivers, features).
-    begin, end = chosen.bond_atoms.T + np.repeat(first_node, chosen.num_bonds)
-    groups: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]]
-    groups = [(chosen.num_bonds, begin, end, chosen.bonds)]
-    if wiring.virtual_node:
-        hub = np.repeat(first_node + chosen.num_atoms, chosen.num_atoms)
-        groups.append((chosen.num_atoms, atom_nodes, hub, None))
-    if wiring.undirected:
-        groups += [(count, end, begin, features) for count, begin, end, features in groups]
-    if wiring.self_loops:
-        every_node = ranges(first_node, n_node)
-        groups.append((n_node, every_node, every_node, None))
-
-    senders, receivers = np.full((2, num_tiles * num_edges), num_nodes, np.int32)
-    edges = np.zeros((num_tiles * num_edges, chosen.bonds.shape[1]), chosen.bonds.dtype)
-    next_row = tile * num_edges + first_edge
-    for count, begin, end, features in groups:
-        rows = ranges(next_row, count)
-        senders[rows], receivers[rows] = begin, end
-        if features is not None:
-            edges[rows] = features
-        next_row = next_row + count
-
-    return jraph.GraphsTuple(
-        nodes=nodes.reshape(num_tiles, num_nodes, -1),
-        edges=edges.reshape(num_tiles, num_edges, -1),
-        senders=senders.reshape(num_tiles, num_edges),
-        receivers=receivers.reshape(num_tiles, num_edges),
+    # A molecule's edges are its bonds, then the virtual node's; all those reversed; then loops.
+    for_edges = _spreader(sizes[..., 1], shape[1])
+    edge = xp.arange(shape[1], dtype=np.int32) - for_edges(starts[..., 1])
+    one_way = for_edges(num_bonds + num_atoms * wiring.virtual_node)
+    is_reversed = (edge >= one_way) & wiring.undirected
+    edge -= one_way * is_reversed
+    spoke, loop = edge - for_edges(num_bonds), edge - one_way
+    rows = for_edges(source.first_bond[molecule]) + edge, spoke < 0
+    bond_atoms = _take(source.bond_atoms, *rows)
+    begin = xp.where(spoke < 0, bond_atoms[..., 0], xp.where(loop < 0, spoke, loop))
+    end = xp.where(spoke < 0, bond_atoms[..., 1], xp.where(loop < 0, for_edges(num_atoms), loop))
+    first_node = for_edges(xp.where(is_real, starts[..., 0], shape[0]))
+    graphs = jraph.GraphsTuple(
+        nodes=xp.concat(features, axis=-1),
+        edges=_take(source.bonds, *rows),
+        senders=xp.minimum(first_node + xp.where(is_reversed, end, begin), shape[0]),
+        receivers=xp.minimum(first_node + xp.where(is_reversed, begin, end), shape[0]),
         globals=None,
-        n_node=sizes[..., 0].copy(),
-        n_edge=sizes[..., 1].copy(),
+        n_node=sizes[..., 0],
+        n_edge=sizes[..., 1],
     )
+    if source.labels is None:
+        return Batch(graphs, molecule)
+    return Batch(graphs, molecule, xp.where(is_real[..., None], source.labels[molecule], np.nan))
+
+
+def _spreader(counts: Any, rows: int) -> Callable[[Any], Any]:
+    """Returns a function that repeats each slot's integer for each of the slot's rows."""
+    xp = counts.__array_namespace__()
+    if xp is np:
+        return lambda x: x.astype(np.int32).repeat(counts.ravel()).reshape(len(counts), rows)
+    slot = (xp.arange(rows)[:, None] >= xp.cumsum(counts, axis=1)[:, None]).sum(axis=-1)
+    return functools.partial(xp.take_along_axis, indices=slot, axis=1)
+
+
+def _take(table: Any, rows: Any, is_wanted: Any) -> Any:
+    """The table's rows where they are wanted, and zeros elsewhere."""
+    xp = table.__array_namespace__()
+    if not len(table):  # single atoms have no bonds
+        return xp.zeros(rows.shape + table.shape[1:], table.dtype)
+    return xp.where(is_wanted[..., None], table.take(rows * is_wanted, axis=0), 0)

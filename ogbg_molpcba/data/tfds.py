@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import struct
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,8 +34,7 @@ def locate(data_dir: Path) -> Path:
     builder = tfds.builder(f'{_NAME}:{_VERSION}', data_dir=ours, file_format='array_record')
     # The builder finds the zip by its name in `manual_dir`, so it downloads nothing itself.
     options = tfds.download.DownloadConfig(manual_dir=archive.parent, try_download_gcs=False)
-    with contextlib.redirect_stdout(sys.stderr):
-        builder.download_and_prepare(download_config=options)
+    builder.download_and_prepare(download_config=options)
     return ours / _NAME / _VERSION
 
 
@@ -44,7 +42,8 @@ def read(folder: Path) -> Dataset:
     _log.info('Reading the TFDS copy in %s', folder)
     tfds = _import_tfds()
     builder = tfds.builder_from_directory(folder)
-    parts, labels, splits = [], [], {}
+    labels: list[np.ndarray] = []
+    parts, splits = [], {}
     for split in SPLITS:
         start, expected = len(labels), builder.info.splits[split].num_examples
         examples = _examples(builder, split)

@@ -89,9 +89,7 @@ class Operations:
             raise AttributeError(activation)
         return functools.partial(self._activate, activation)
 
-    def layer_norm(
-        self, x: Value, scale: Any, bias: Any, residual: Value | None
-    ) -> Value:
+    def layer_norm(self, x: Value, scale: Any, bias: Any, residual: Value | None) -> Value:
         x = x if residual is None else x + residual
         centred = x - x.op('ReduceMean', [1])
         deviation = ((centred * centred).op('ReduceMean', [1]) + 1e-6).op('Sqrt')

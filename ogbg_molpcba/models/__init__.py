@@ -15,8 +15,8 @@ from ogbg_molpcba.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
 from ogbg_molpcba.data.walks import WALK_STEPS
 from ogbg_molpcba.models import fused, reference
 from ogbg_molpcba.models.layers import Layers, Params, dropout_keys, matmul_precision
-from ogbg_molpcba.models.whole_steps import WholeStepLayers
 from ogbg_molpcba.models.topology import Topology
+from ogbg_molpcba.models.whole_steps import WholeStepLayers
 
 _SHARED_KEYS = (
     'model',
@@ -102,7 +102,11 @@ def forward(
         if config.fused:
             whole_steps = platform == 'tpu' and config.implementation in ('auto', 'mosaic_tpu')
             layers = (WholeStepLayers if whole_steps else Layers)(
-                config, kernels, dropout_keys(config, key), implementation=config.implementation, interpret=interpret
+                config,
+                kernels,
+                dropout_keys(config, key),
+                implementation=config.implementation,
+                interpret=interpret,
             )
             outputs = fused_outputs(params, nodes, edges, Topology.of(tiles, platform), layers)
         else:

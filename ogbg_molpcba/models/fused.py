@@ -34,7 +34,7 @@ def graph_net(
     state = [layers.embed(params[f'Dense_{i}'], x) for i, x in enumerate([nodes, edges, ones])]
     has_edge_mlp = layers.config.use_edge_model
     for step in range(layers.config.message_passing_steps):
-        # Flax numbers a step's MLPs as edges, nodes, graphs; its LayerNorms as nodes, edges, graphs.
+        # Flax numbers MLPs as edges, nodes, graphs, but LayerNorms as nodes, edges, graphs.
         node_mlp = 3 * step + 1 if has_edge_mlp else 2 * step
         of_step = {
             'edges': _update_params(params, node_mlp - 1 if has_edge_mlp else None, 3 * step + 1),

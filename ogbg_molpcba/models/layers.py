@@ -57,7 +57,7 @@ class Layers:
         return jnp.ones((len(like), 1), self.dtype)
 
     def multi_hot(self, features: Array, categories: Sequence[int]) -> Array:
-        """Times a table, this sums an embedding for each feature, with no scatter in the gradient."""
+        """Times a table, this sums each feature's embedding, with no scatter in the gradient."""
         spread = np.repeat(np.eye(len(categories), dtype=np.float32), categories, axis=1)
         category = np.concatenate([np.arange(count, dtype=np.float32) for count in categories])
         return (features @ spread == category).astype(self.dtype)

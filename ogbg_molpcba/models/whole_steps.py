@@ -22,7 +22,11 @@ class WholeStepLayers(Layers):
         num_tiles = len(topology.graph.targets)
         # Each Dense layer of a step is followed by dropout.
         uses = sum(path[-1].key == 'kernel' for path, _ in jax.tree.leaves_with_path(params))
-        keys = [next(self.keys) for _ in range(uses)] if self.keys and self.config.dropout_rate else None
+        keys = (
+            [next(self.keys) for _ in range(uses)]
+            if self.keys and self.config.dropout_rate
+            else None
+        )
         in_float32 = configuration.changed(self.config, dtype='float32')
 
         def of_one_tile(operations: Any, params: Params, state: Any, inputs: Any) -> Any:
@@ -47,7 +51,9 @@ class WholeStepLayers(Layers):
     def _fits_on_chip(self, params: Params, topology: Topology) -> bool:
         """A generous estimate for the backward kernel. A tile with a giant molecule may not fit."""
         nodes, edges = topology.sender.num_targets, topology.sender.targets.shape[1]
-        activations = (nodes + edges) * self.config.latent_size * (12 + 6 * self.config.num_mlp_layers)
+        activations = (
+            (nodes + edges) * self.config.latent_size * (12 + 6 * self.config.num_mlp_layers)
+        )
         weights = 4 * sum(x.size for x in jax.tree.leaves(params))
         needed = 4 * (activations + weights + 6 * nodes * edges)
         return needed <= tiles.vmem_bytes(self.backend['interpret']) * 5 // 8

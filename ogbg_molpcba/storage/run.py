@@ -56,7 +56,9 @@ class Run:
                     f'{folder} has format version {versions[0]} and feature version {versions[1]}, '
                     'from a newer release. Upgrade ogbg-molpcba to open it.'
                 )
-            tasks = {k: tuple(v) if isinstance(v, list) else v for k, v in stored['tasks'].items()}
+            tasks: Any = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in stored['tasks'].items()
+            }
             config = configuration.complete(read_json(folder / 'config.json'))
             return Run(folder, config, Tasks(**tasks), stored['data'])
         except (KeyError, TypeError, AttributeError) as error:

@@ -108,7 +108,7 @@ class Column:
         if unclear:
             self.refuse(
                 lambda cell: self.cleaned[cell] in unclear,
-                "may hold a decimal mark or a thousands separator. Set --config.decimal_mark to "
+                'may hold a decimal mark or a thousands separator. Set --config.decimal_mark to '
                 "'.' or ',' if it is a decimal mark; otherwise save the file without separators.",
             )
         return '.'
@@ -120,7 +120,7 @@ def is_regression(columns: Sequence[Column], labels: np.ndarray, task_type: str)
         return True
     other = ~(np.isnan(labels) | (labels == 0) | (labels == 1))
     continuous = other.any(axis=0)
-    for task in np.flatnonzero(continuous):
+    for task in np.flatnonzero(continuous).tolist():
         values = labels[~np.isnan(labels[:, task]), task]
         few_classes = len(np.unique(values)) <= 3 < len(values) and (values % 1 == 0).all()
         mostly_classes = other[:, task].sum() < 0.1 * len(values)

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from ogbg_molpcba import metrics
-from ogbg_molpcba.batching.batcher import Batch
-from ogbg_molpcba.batching.order import Shuffle, ahead
+from ogbg_molpcba.batching.graphs import Batch
 from ogbg_molpcba.data.molecules import Dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.evaluation import Evaluator
@@ -19,6 +18,7 @@ from ogbg_molpcba.self_check import check_training
 from ogbg_molpcba.storage.checkpoints import Selection
 from ogbg_molpcba.storage.logs import MetricLog, Record
 from ogbg_molpcba.storage.run import Run
+from ogbg_molpcba.training.feed import Feed
 from ogbg_molpcba.training.initial import initial_params, seed_keys
 from ogbg_molpcba.training.monitor import Monitor, StopRequest
 from ogbg_molpcba.training.optimizer import make_optimizer, num_steps
@@ -36,11 +36,9 @@ class Trainer:
         self.executor = Executor(run.config)
         self.evaluator = Evaluator(self.executor, dataset, run.tasks)
         self.checkpoints = run.checkpoints()
-        train = dataset.splits['train']
-        self.last_step = num_steps(run.config, len(train))
+        self.last_step = num_steps(run.config, len(dataset.splits['train']))
         self._labels = run.tasks.standardise(dataset.labels)
-        self._shuffle = Shuffle(train, run.config.batch_size, run.config.seed)
-        self._batcher = self.executor.batcher(dataset.molecules, train)
+        self._feed = Feed(self.executor, dataset, self._labels)
         self._optimizer = make_optimizer(run.config, self.last_step)
         self._train_step = make_train_step(self.executor, self._optimizer, run.tasks.regression)
         self._compiled: dict[Any, Any] = {}
@@ -49,7 +47,7 @@ class Trainer:
     def train(self) -> None:
         if self.step == self.last_step or self._has_lost_patience:
             return
-        first = self._shuffle.at(self.step + 1)
+        first = self._feed.shuffle.at(self.step + 1)
         check_training(
             self.executor,
             self.state.params,
@@ -73,7 +71,7 @@ class Trainer:
     def _loop(self, stop: StopRequest, profiling: contextlib.ExitStack) -> None:
         key = self.executor.replicate(np.asarray(seed_keys(self.config.seed).dropout))
         steps = range(self.step + 1, self.last_step + 1)
-        for count, batch in enumerate(ahead(self._batch, steps), 1):
+        for count, batch in enumerate(self._feed.batches(steps), 1):
             if self.config.profile and count == min(_PROFILED_STEPS.start, len(steps)):
                 profiling.enter_context(jax.profiler.trace(self.run.folder))
             self._take_step(batch, key)
@@ -117,10 +115,6 @@ class Trainer:
             _log.info('Resuming from step %d.', self.step)
         self.state: TrainState = self.executor.replicate(state)
         self._saved_step = self.step
-
-    def _batch(self, step: int) -> Batch:
-        batch = self._batcher.batch(self.dataset.molecules, self._shuffle.at(step), self._labels)
-        return self.executor.shard(batch)
 
     def _take_step(self, batch: Batch, key: jax.Array) -> None:
         shape = batch.graphs.nodes.shape, batch.graphs.edges.shape

@@ -20,7 +20,7 @@ def train_seeds(config: ConfigDict, workdir: Path, seeds: Sequence[int]) -> str:
     configs = [configuration.changed(config, seed=seed) for seed in seeds]
     scores = [headline_scores(train(each, workdir / f'seed-{each.seed}')) for each in configs]
     columns = {key: [row[key] for row in scores] for key in scores[0] if scores[0][key] is not None}
-    summary = {
+    summary: dict[str, dict[str, Any]] = {
         'mean': {key: statistics.fmean(values) for key, values in columns.items()},
         'std': {
             key: statistics.stdev(values) if len(seeds) > 1 else None

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from ogbg_molpcba.batching.batcher import Batch
+from ogbg_molpcba.batching.graphs import Batch
 from ogbg_molpcba.executor import AXIS, Executor
 from ogbg_molpcba.models.layers import Params
 
@@ -30,13 +30,12 @@ class TrainState(NamedTuple):
 
 
 def gradient(
-    executor: Executor, regression: bool, params: Params, batch: Batch, key: Array | None
+    executor: Executor, regression: bool, params: Params, batch: Batch, key: Array | None = None
 ) -> tuple[Params, Totals]:
     """The gradient of the mean loss over all labels of the batch, on whichever device they lie."""
 
     def summed_loss(params: Params, tiles: Batch, keys: Array | None) -> tuple[Array, Totals]:
         outputs, _ = executor.forward(params, tiles.graphs, None if keys is None else keys[0])
-        assert tiles.labels is not None
         known = ~jnp.isnan(tiles.labels)
         labels, outputs = jnp.where(known, tiles.labels, 0), jnp.where(known, outputs, 0)
         loss_of = optax.squared_error if regression else optax.sigmoid_binary_cross_entropy
@@ -51,7 +50,7 @@ def gradient(
         grads, totals = lax.psum(executor.sum_over_tiles(of_tiles, (batch, keys)), AXIS)
         return jax.tree.map(lambda g: g / jnp.maximum(totals.labels, 1), grads), totals
 
-    keys = None if key is None else jax.random.split(key, len(batch.index))
+    keys = None if key is None else jax.random.split(key, len(batch.molecule))
     specs = (jax.P(), jax.P(AXIS), jax.P(AXIS))
     return executor.on_each_device(on_device, specs, jax.P())(params, batch, keys)
 

@@ -76,7 +76,9 @@ def launches(hlo):
         assert opcode not in ('while', 'conditional', 'call'), f'cannot count inside {name}'
         sizes[name] = _bytes(shapes)
         is_scalar_arithmetic = opcode != 'fusion' and re.match(r'\w+\[1?\]', shapes)
-        if not (_FREE.fullmatch(opcode) or is_scalar_arithmetic) and not re.search('Bitcast"|AllocateBuffer"', match.string):
+        if not (_FREE.fullmatch(opcode) or is_scalar_arithmetic) and not re.search(
+            'Bitcast"|AllocateBuffer"', match.string
+        ):
             read = sum(sizes[operand] for operand in set(re.findall(r'%([^\s,]+)', operands)))
             found.append(Launch(name, sizes[name] + read))
     return found

@@ -1,3 +1,5 @@
+import socket
+
 import jax
 import pytest
 
@@ -24,6 +26,17 @@ def private_caches(tmp_path_factory):
         patch.setenv('no_proxy', '127.0.0.1')
         devices.set_up(fused=True, cache_dir=cache / 'ogbg_molpcba' / 'compiled')
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        assert host == '127.0.0.1', f'a test tried to reach {host}'
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, 'getaddrinfo', guarded)
 
 
 @pytest.fixture(autouse=True)

@@ -1,22 +1,25 @@
+import functools
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 from ogbg_molpcba import default_config
 from ogbg_molpcba.batching.batcher import Batcher
-from ogbg_molpcba.batching.graphs import Wiring, build_tiles
+from ogbg_molpcba.batching.graphs import Source, Wiring, build_batch
 from ogbg_molpcba.batching.order import Shuffle, ahead
 from ogbg_molpcba.data.features import featurise
 from ogbg_molpcba.data.sources import load_dataset
 from ogbg_molpcba.executor import Executor
+from ogbg_molpcba.training import feed
 from tests.ogbg_molpcba.support import SMILES, shared_data
 
 
 @pytest.mark.parametrize('wiring', [Wiring(*x) for x in itertools.product([True, False], repeat=3)])
 def test_edges_are_the_flax_examples_with_the_virtual_node_in_its_own_molecule(wiring):
     molecules = featurise(['CC', 'C=CO']).molecules
-    tile = build_tiles(molecules, np.array([[0, 1, -1]]), wiring, 16, 32)
+    tile = build_batch(Source.of(molecules), np.array([[0, 1, -1]]), wiring, (16, 32)).graphs
 
     first = 2 + wiring.virtual_node
     edges = [(first, first + 1, 1), (first + 1, first + 2, 0)]  # sender, receiver, bond type
@@ -29,6 +32,17 @@ def test_edges_are_the_flax_examples_with_the_virtual_node_in_its_own_molecule(w
     assert (tile.n_node.sum(), tile.n_edge.sum()) == (16, 32)
     np.testing.assert_array_equal(tile.nodes[0, first : first + 3], molecules.atoms[2:])
     assert not tile.nodes[0, first + 3 :].any()
+    assert {*tile.senders[0, stop:], *tile.receivers[0, stop:]} == {16}
+
+
+@pytest.mark.parametrize('model', ['GraphNet', 'BondNet'])
+def test_a_device_builds_the_batches_that_the_host_does(model, short_run, monkeypatch):
+    config = short_run(model=model, add_virtual_node=model == 'GraphNet')
+    dataset, found = load_dataset(config), []
+    for platforms in [(), (jax.default_backend(),)]:
+        monkeypatch.setattr(feed, 'BUILDING_PLATFORMS', platforms)
+        found.append(list(feed.Feed(Executor(config), dataset, dataset.labels).batches([1, 9])))
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), *found)
 
 
 def fitted(molecules, batch_size, num_devices, tile_nodes=100):
@@ -44,13 +58,13 @@ def test_every_molecule_is_in_its_batch_once_and_whole(batch_size, num_devices):
     batch = fitted(molecules, batch_size, num_devices).batch(
         molecules, np.arange(batch_size), labels
     )
-    real = batch.index >= 0
-    assert len(batch.index) % num_devices == 0
-    assert sorted(batch.index[real]) == list(range(batch_size))
+    real = batch.molecule >= 0
+    assert len(batch.molecule) % num_devices == 0
+    assert sorted(batch.molecule[real]) == list(range(batch_size))
     np.testing.assert_array_equal(
-        batch.graphs.n_node[real], molecules.num_atoms[batch.index[real]] + 1
+        batch.graphs.n_node[real], molecules.num_atoms[batch.molecule[real]] + 1
     )
-    np.testing.assert_array_equal(batch.labels[..., 0], np.where(real, batch.index, np.nan))
+    np.testing.assert_array_equal(batch.labels[..., 0], np.where(real, batch.molecule, np.nan))
 
 
 @pytest.mark.parametrize('batch_size', [2, 32])

@@ -51,7 +51,7 @@ def test_logits_loss_and_gradients_match_the_flax_example(path, fused):
 
     executor, molecules = Executor(config), featurise(smiles).molecules
     batch = executor.batcher(molecules).batch(molecules, np.arange(8), golden['labels'])
-    grads, totals = jax.jit(lambda *x: gradient(executor, False, *x, None))(params, batch)
+    grads, totals = jax.jit(lambda *x: gradient(executor, False, *x))(params, batch)
     assert totals.loss / totals.labels == pytest.approx(golden['loss'], rel=1e-4)
     for name, grad in flatten_dict(grads['params'], sep='/').items():
         assert relative_difference(grad, golden[f'grads/{name}']) < 1e-4, name
@@ -69,7 +69,12 @@ def test_number_of_parameters(name, size):
         {'model': 'GraphConvNet', 'activation': 'squared_relu', 'add_virtual_node': True},
         {'model': 'GraphConvNet', 'activation': 'tanh', 'add_undirected_edges': False},
         {'model': 'GraphConvNet', 'layer_norm': False, 'skip_connections': False},
-        {'model': 'GraphNet', 'activation': 'fast_gelu_mul', 'add_self_loops': False},
+        {
+            'model': 'GraphNet',
+            'activation': 'fast_gelu_mul',
+            'add_self_loops': False,
+            'num_mlp_layers': 1,
+        },
         {'model': 'GraphNet', 'activation': 'silu', 'layer_norm': False, 'num_mlp_layers': 1},
         {'model': 'GraphNet', 'skip_connections': False, 'use_edge_model': False},
         {'model': 'BondNet', 'activation': 'gelu', 'num_mlp_layers': 1},
@@ -81,13 +86,28 @@ def test_fused_equals_reference(options):
     assert fused_against_reference(tiny_config(**options)) < 1e-4
 
 
-@pytest.mark.parametrize('model', MODELS)
-@pytest.mark.parametrize(('implementation', 'dense'), [('mosaic_tpu', True), ('triton', False)])
-def test_the_accelerators_path_in_the_interpreter(model, implementation, dense):
-    config = tiny_config(model=model, implementation=implementation, message_passing_steps=1)
+@pytest.mark.parametrize(
+    ('platform', 'options', 'kernel'),
+    [
+        ('tpu', {'model': 'GraphConvNet', 'latent_size': 128}, 'graph_conv_step'),
+        ('tpu', {'model': 'GraphNet', 'latent_size': 128, 'num_mlp_layers': 1}, 'graph_net_step'),
+        (
+            'tpu',
+            {'model': 'BondNet', 'latent_size': 128, 'activation': 'fast_gelu_mul'},
+            'bond_net_step',
+        ),
+        ('tpu', {'model': 'GraphConvNet'}, 'layer_norm'),
+        ('gpu', {'model': 'GraphConvNet'}, 'layer_norm'),
+        ('gpu', {'model': 'GraphNet', 'num_mlp_layers': 1}, 'relu_layer_norm'),
+        ('gpu', {'model': 'BondNet'}, 'relu_layer_norm'),
+    ],
+)
+def test_the_accelerators_path_in_the_interpreter(platform, options, kernel):
+    implementation = {'tpu': 'mosaic_tpu', 'gpu': 'triton'}[platform]
+    config = tiny_config(implementation=implementation, **options)
     molecules, params = awkward(config), random_params(config)
     tiles = Executor(config).batcher(molecules).batch(molecules, np.arange(len(molecules)))
-    weights = np.where(tiles.index >= 0, np.cos(tiles.index), 0)[..., None]
+    weights = np.where(tiles.molecule >= 0, np.cos(tiles.molecule), 0)[..., None]
 
     def results(config, **options):
         def loss(params):
@@ -95,10 +115,12 @@ def test_the_accelerators_path_in_the_interpreter(model, implementation, dense):
             return (logits * weights).sum()
 
         with jax.default_matmul_precision('highest'):
-            return jax.jit(jax.value_and_grad(loss))(params)
+            traced = jax.jit(jax.value_and_grad(loss)).trace(params)
+            return traced.lower().compile()(params), str(traced.jaxpr)
 
-    found = results(config, dense=dense, interpret=True)
-    expected = results(configuration.changed(config, implementation='reference'))
+    found, program = results(config, platform=platform, interpret=True)
+    expected, _ = results(configuration.changed(config, implementation='reference'))
+    assert f'{kernel}_backward' in program
     assert max(jax.tree.leaves(jax.tree.map(relative_difference, found, expected))) < 1e-4
 
 
@@ -143,7 +165,7 @@ def test_padding_cannot_overflow_in_a_deep_network_without_layer_norm(fused):
     config = tiny_config(model='GraphNet', fused=fused, batch_size=512, **options)
     executor, molecules = Executor(config), featurise(['CC', 'CCCCCCCCCCCC']).molecules
     batch = executor.batcher(molecules).batch(molecules, np.array([0]), LABELS[:2])
-    grads, _ = jax.jit(lambda *x: gradient(executor, False, *x, None))(random_params(config), batch)
+    grads, _ = jax.jit(lambda *x: gradient(executor, False, *x))(random_params(config), batch)
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(grads))
 
 
@@ -170,7 +192,7 @@ def test_dropout_is_independent_across_layers_steps_tiles_and_devices(monkeypatc
     for _ in range(2):
         state, _ = jax.block_until_ready(step(state, executor.shard(batch), jax.random.key(0)))
 
-    calls = len(batch.index) if executor.platform == 'cpu' else executor.mesh.size
+    calls = len(batch.molecule) if executor.platform == 'cpu' else executor.mesh.size
     assert len(masks) == 2 * calls * 4
     signs = 2.0 * np.reshape(masks, (len(masks), -1)) - 1
     correlations = (signs @ signs.T)[np.triu_indices(len(masks), 1)] / np.sqrt(signs.shape[1])

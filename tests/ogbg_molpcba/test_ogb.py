@@ -181,7 +181,13 @@ def as_tfrecord(source, target):
 def test_tfds_gives_the_molecules_of_the_ogb_route(load, tmp_path, monkeypatch):
     labels = np.random.default_rng(0).choice([0, 1, np.nan], (21, 128))
     files = ogb_files(['C', *SMILES[:20]], labels)
-    expect_as_pcba(write_zip(tmp_path / 'data/pcba.zip', files), monkeypatch)
+    archive = write_zip(tmp_path / 'data/pcba.zip', files)
+    expect_as_pcba(archive, monkeypatch)
+    # The builder checks the zip too, so it must also expect this one.
+    library = tfds._import_tfds()
+    checksum = library.download.checksums.compute_url_info(archive)
+    builder = library.builder_cls('ogbg_molpcba')
+    monkeypatch.setitem(builder.url_infos, *builder.url_infos, checksum)
     expected = contents(load('ogbg_molpcba'))
     built = load('tfds:ogbg_molpcba')
     assert contents(built) == expected

@@ -125,6 +125,7 @@ def test_onnxruntime_agrees_with_predict(model, activation):
     }
     config = tiny_config(model=model, activation=activation, fused=False, **options)
     config.matmul_precision = 'highest'
+    config.num_mlp_layers = 1 if model == 'GraphNet' else 2  # six squarings in a step overflow
     tasks = Tasks(('a', 'b'), regression=bool(variant % 2), mean=(1.0, -2.0), scale=(0.5, 3.0))
     params = random_params(config)
     exported = to_onnx(config, params, tasks)

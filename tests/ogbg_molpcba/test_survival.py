@@ -84,9 +84,8 @@ def test_stopped_again_and_again_equals_never_stopped(short_run, tmp_path):
 
 @pytest.mark.parametrize('damage', [lambda x: x[: len(x) // 2], lambda x: x[:-999] + bytes(999)])
 def test_a_damaged_latest_checkpoint_falls_back(damage, copy, finished, short_run, caplog):
-    files = [path for path in (copy / 'checkpoints/12').rglob('*') if path.is_file()]
-    largest = max(files, key=lambda path: path.stat().st_size)
-    largest.write_bytes(damage(largest.read_bytes()))
+    for data in (copy / 'checkpoints/12').rglob('d/*'):
+        data.write_bytes(damage(data.read_bytes()))
     train(short_run(), copy)
     assert 'is damaged' in caplog.text
     assert 'Falling back' in caplog.text

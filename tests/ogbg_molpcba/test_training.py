@@ -95,7 +95,7 @@ def test_fused_and_reference_on_any_number_of_devices_log_the_same(
     'options',
     [
         {'model': 'BondNet', 'dtype': 'bfloat16', 'optimizer': 'adamw', 'weight_decay': 0.1},
-        {'model': 'GraphNet', 'dtype': 'bfloat16', 'fused': False, 'num_mlp_layers': 1},
+        {'model': 'BondNet', 'dtype': 'bfloat16', 'fused': False, 'num_mlp_layers': 1},
     ],
     ids=['fused', 'reference'],
 )
