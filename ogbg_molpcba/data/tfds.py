@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import struct
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from ogbg_molpcba.data import download
+from ogbg_molpcba.data import download, ogb
 from ogbg_molpcba.data.molecules import SPLITS, Dataset, Molecules
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.progress import progress_bar
@@ -32,9 +33,15 @@ def locate(data_dir: Path) -> Path:
     archive = download.fetch(_NAME, data_dir)
     tfds = _import_tfds()
     builder = tfds.builder(f'{_NAME}:{_VERSION}', data_dir=ours, file_format='array_record')
-    # The builder finds the zip by its name in `manual_dir`, so it downloads nothing itself.
-    options = tfds.download.DownloadConfig(manual_dir=archive.parent, try_download_gcs=False)
-    builder.download_and_prepare(download_config=options)
+    # The builder finds the zip in `manual_dir`, so it downloads nothing. To unpack it, it would
+    # need TensorFlow, so it finds that done too.
+    with tempfile.TemporaryDirectory(dir=data_dir, prefix='.partial-') as unpacked:
+        with ogb.open_archive(archive) as opened:
+            opened.extractall(Path(unpacked) / f'ZIP.{archive.name}')
+        options = tfds.download.DownloadConfig(
+            manual_dir=archive.parent, extract_dir=unpacked, try_download_gcs=False
+        )
+        builder.download_and_prepare(download_config=options)
     return ours / _NAME / _VERSION
 
 
