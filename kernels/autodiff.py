@@ -16,7 +16,7 @@ def apply(recipe: Recipe, implementation: str, interpret: object, operands: Oper
     operands = _vary_together(operands)
     forward = Kernel(f'{recipe.name}_forward', recipe.forward, recipe.outputs)
     if implementation == 'reference':
-        return xla.launch(forward, operands)
+        return xla.launch(forward, operands, plain=True)
 
     launch = functools.partial(_launch, implementation, interpret)
     saves_output = recipe.saves_output(operands.template.dtype)
@@ -57,7 +57,7 @@ def _launch(implementation: str, interpret: object, kernel: Kernel, operands: Op
     run = jax.custom_jvp(
         lambda operands: backends.launch(implementation, interpret, kernel, operands)
     )
-    run.defjvp(functools.partial(jax.jvp, functools.partial(xla.launch, kernel)))
+    run.defjvp(functools.partial(jax.jvp, functools.partial(xla.launch, kernel, plain=True)))
     return run(operands)
 
 

@@ -30,6 +30,10 @@ class Block:
         """The first column. Kernels cannot slice a value, so they select and sum."""
         return self.sum(jnp.where(self.column == 0, x, 0.0))
 
+    def once(self, x: Array) -> Array:
+        """Marks a value that is cheaper to keep than to compute again for each of its uses."""
+        return x
+
 
 class Operands(NamedTuple):
     rows: Arrays  # each [rows, width], of one dtype

@@ -47,7 +47,7 @@ class Recipe:
         y = activated = self._activate(block, values)
         if self.epsilon is not None:
             y, _ = _normalise(block, _add(activated, values.get('residual')), self.epsilon)
-            y = _add(_multiply(y, values.get('scale')), values.get('offset'))
+            y = block.once(_add(_multiply(y, values.get('scale')), values.get('offset')))
         return {'y': y, 'activated': activated}
 
     def backward(self, block: Block, values: Arrays) -> Arrays:
@@ -55,13 +55,16 @@ class Recipe:
         dy = values['d_y']
         grads = {}
         if self.epsilon is not None:
-            total = _add(self._activate(block, values), values.get('residual'))
+            activated = self._activate(block, values)
+            total = _add(activated, values.get('residual'))
             h, inverse_deviation = _normalise(block, total, self.epsilon)
             g = _multiply(dy, values.get('scale'))
             grads = {'d_scale': dy * h, 'd_offset': dy}
-            dy = inverse_deviation * (g - block.mean(g) - h * block.mean(g * h))
+            dy = block.once(inverse_deviation * (g - block.mean(g) - h * block.mean(g * h)))
             grads['d_residual'] = dy
             dy = _add(dy, values.get('d_activated'))
+            if self.activation == 'relu':
+                return grads | self.backward_from_output(block, {'y': activated, 'd_y': dy})
         if self.activation is not None:
             activation = ACTIVATIONS[self.activation]
             x = _add(values['x'], values.get('bias'))
@@ -69,11 +72,11 @@ class Recipe:
             if 'gate' in values:
                 grads['d_gate'] = grads['d_gate_bias'] = dy * activation.value(x)
                 dy = dy * _add(values['gate'], values.get('gate_bias'))
-            dy = activation.gradient(x, dy)
+            dy = block.once(activation.gradient(x, dy))
         return grads | {'d_x': dy, 'd_bias': dy}
 
     def backward_from_output(self, block: Block, values: Arrays) -> Arrays:
-        """The gradient of an activation for which `saves_output` holds."""
+        """The gradient of a ReLU or a tanh, from its output after dropout."""
         assert self.activation is not None
         gradient = ACTIVATIONS[self.activation].gradient_from_output
         assert gradient is not None
@@ -83,6 +86,7 @@ class Recipe:
             dx = gradient(y, dy * self._dropout_scale)
         else:
             dx = gradient(y * (1 - self.dropout_rate), self._dropout(block, dy))
+        dx = block.once(dx)
         return {'d_x': dx, 'd_bias': dx}
 
     def _activate(self, block: Block, values: Arrays) -> Array:
@@ -91,7 +95,7 @@ class Recipe:
         y = ACTIVATIONS[self.activation].value(_add(values['x'], values.get('bias')))
         if 'gate' in values:
             y = y * _add(values['gate'], values.get('gate_bias'))
-        return self._dropout(block, y)
+        return block.once(self._dropout(block, y))
 
     @property
     def _dropout_scale(self) -> float:
@@ -106,8 +110,8 @@ class Recipe:
 
 def _normalise(block: Block, x: Array, epsilon: float) -> tuple[Array, Array]:
     # Without this shift, rounding in a large mean would make a constant row look varied.
-    x = x - block.first(x)
-    centred = x - block.mean(x)
+    x = block.once(x - block.first(x))
+    centred = block.once(x - block.mean(x))
     inverse_deviation = lax.rsqrt(block.mean(centred * centred) + epsilon)
     return centred * inverse_deviation, inverse_deviation
 

@@ -21,7 +21,7 @@ from ogbg_molpcba.models.layers import Params
 
 AXIS = 'tiles'
 # On a CPU a tile's activations should stay in cache. Elsewhere its products should be small.
-_TILE_NODES = {'cpu': 420, 'tpu': 230, 'gpu': 210}
+_TILE_NODES = {'cpu': 640, 'tpu': 230, 'gpu': 210}
 
 
 class Executor:

@@ -1,7 +1,9 @@
 """Runs a kernel's body on the whole array, for XLA to compile."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from kernels.block import Arrays, Block, Kernel, Operands
 
@@ -11,9 +13,16 @@ class _WholeArray(Block):
         return lax.stop_gradient(x[:, :1])  # it is used only as a shift that cancels
 
 
-def launch(kernel: Kernel, operands: Operands) -> Arrays:
+class _Tuned(_WholeArray):
+    def once(self, x: Array) -> Array:
+        # On a CPU, XLA would copy the whole chain of operations into each loop that reads `x`.
+        return lax.platform_dependent(x, cpu=_fusion_barrier, default=lambda x: x)
+
+
+def launch(kernel: Kernel, operands: Operands, plain: bool = False) -> Arrays:
+    """With `plain`, the body is nothing but its arithmetic, for JAX to differentiate."""
     rows, width = operands.template.shape
-    block = _WholeArray(
+    block = (_WholeArray if plain else _Tuned)(
         row=jnp.arange(rows, dtype=jnp.uint32)[:, None],
         column=jnp.arange(width, dtype=jnp.uint32)[None],
         width=width,
@@ -23,3 +32,9 @@ def launch(kernel: Kernel, operands: Operands) -> Arrays:
     results = kernel.body(block, {name: x.astype(jnp.float32) for name, x in values.items()})
     outputs = {name: results[name].astype(operands.template.dtype) for name in kernel.outputs}
     return outputs | {name: results[name].sum(axis=0) for name in kernel.sums}
+
+
+def _fusion_barrier(x: Array) -> Array:
+    # The oldest jax that we support drops a bare barrier before it fuses, but leaves a call alone.
+    with set_xla_metadata(inlineable='false'):
+        return jax.jit(lax.optimization_barrier)(x)
