@@ -6,14 +6,14 @@ import jax
 
 from kernels import backends
 from kernels.backends import xla
-from kernels.block import Arrays, Kernel, Operands
+from kernels.block import Arrays, Kernel, Operands, vary_together
 from kernels.recipe import Recipe
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def apply(recipe: Recipe, implementation: str, interpret: object, operands: Operands) -> Arrays:
     """Computes `recipe.outputs` on the back end that `implementation` names."""
-    operands = _vary_together(operands)
+    operands = vary_together(operands)
     forward = Kernel(f'{recipe.name}_forward', recipe.forward, recipe.outputs)
     if implementation == 'reference':
         return xla.launch(forward, operands, plain=True)
@@ -59,17 +59,3 @@ def _launch(implementation: str, interpret: object, kernel: Kernel, operands: Op
     )
     run.defjvp(functools.partial(jax.jvp, functools.partial(xla.launch, kernel, plain=True)))
     return run(operands)
-
-
-def _vary_together(operands: Operands) -> Operands:
-    """Inside `shard_map`, has all operands vary over the same axes; JAX then sums gradients."""
-
-    def varying(x: jax.Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(operands)))
-    if not axes:
-        return operands
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to='varying'), operands
-    )

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 Arrays = dict[str, Array]
+_Tree = TypeVar('_Tree')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,3 +67,17 @@ class Kernel(NamedTuple):
 
 class Unsupported(ValueError):
     """A back end has no kernel for these operands, or for this device."""
+
+
+def vary_together(arrays: _Tree) -> _Tree:
+    """Inside `shard_map`, has all arrays vary over the same axes; JAX then sums gradients."""
+
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(arrays)))
+    if not axes:
+        return arrays
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to='varying'), arrays
+    )

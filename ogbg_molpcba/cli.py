@@ -83,18 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     def path(flag: str, help: str, **settings: Any) -> dict[str, dict[str, Any]]:
         return {flag: {'type': lambda text: Path(text).expanduser(), 'help': help, **settings}}
 
+    def switch(flag: str, help: str) -> dict[str, dict[str, Any]]:
+        return {flag: {'action': 'store_true', 'help': help}}
+
     config = {'--config': {'required': True, 'help': 'a config file, or the name of a shipped one'}}
     new_run = path('--workdir', 'default: runs/<config name>-<hash of its settings>')
     saved_run = path('--workdir', "a run's folder", required=True)
     saved_runs = path('--workdir', 'one or more runs', required=True, nargs='+', action='extend')
     seeds = {'--seeds': {'type': _seeds, 'help': 'train once for each, as in --seeds=0,1,2'}}
-    embeddings = {'--embeddings': {'action': 'store_true', 'help': 'add embedding columns'}}
-    steps = {'--steps': {'type': _positive, 'default': 12, 'help': 'timed steps of each side'}}
+    steps = {'--steps': {'type': _positive, 'default': 12, 'help': 'rounds of timing'}}
     hosts: dict[str, dict[str, Any]] = {
-        '--distributed': {
-            'action': 'store_true',
-            'help': 'join the hosts of a TPU pod or Slurm job',
-        },
+        **switch('--distributed', 'join the hosts of a TPU pod or Slurm job'),
         '--coordinator': {'metavar': 'HOST:PORT', 'help': 'or join hosts by hand, at this address'},
         '--num_processes': {'type': _positive, 'help': 'with --coordinator'},
         '--process_id': {'type': int, 'help': 'with --coordinator, from 0'},
@@ -108,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         saved_runs,
         path('--input', 'a table with a column of SMILES', required=True),
         path('--output', 'the CSV file to write', required=True),
-        embeddings,
+        switch('--embeddings', 'add embedding columns'),
     )
     command(
         'export',
@@ -129,7 +128,10 @@ def _parser() -> argparse.ArgumentParser:
         'Time the fused model against the reference.',
         config,
         path('--output', 'a JSON file for the figures'),
+        path('--plot', 'a PNG file for a picture of the step times'),
         steps,
+        switch('--breakdown', 'also time the fused model with stock operations for its kernels'),
+        switch('--peer', 'also time PyTorch Geometric, which must be installed'),
     )
     return parser
 

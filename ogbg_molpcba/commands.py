@@ -16,6 +16,7 @@ from ogbg_molpcba import config as configuration
 from ogbg_molpcba import devices
 from ogbg_molpcba.data.sources import canonical_name, data_dir
 from ogbg_molpcba.errors import UserError
+from ogbg_molpcba.files import write_json
 from ogbg_molpcba.storage.run import Run
 
 
@@ -114,12 +115,19 @@ def _compare(arguments: Namespace) -> str:
 
 
 def _benchmark(arguments: Namespace) -> str:
-    from ogbg_molpcba.benchmark import benchmark
+    from ogbg_molpcba.benchmark import measure, report
 
     config, _ = _new_config(arguments)
     # Without the compilation cache, which would hide the compile times.
     devices.set_up(fused=True, cache_dir=None)
-    return benchmark(config, arguments.steps, arguments.output)
+    figures = measure.measure(config, arguments.steps, arguments.breakdown, arguments.peer)
+    if arguments.output:
+        write_json(arguments.output, figures)
+    if arguments.plot:
+        report.plot(figures, arguments.plot)
+    if figures['disagreement']:
+        raise UserError(f'The sides differ ({figures["disagreement"]}).\n{report.as_text(figures)}')
+    return report.as_text(figures)
 
 
 def _new_config(arguments: Namespace) -> tuple[ConfigDict, dict[str, Any]]:

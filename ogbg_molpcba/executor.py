@@ -23,6 +23,11 @@ AXIS = 'tiles'
 # On a CPU a tile's activations should stay in cache. Elsewhere its products should be small.
 _TILE_NODES = {'cpu': 640, 'tpu': 230, 'gpu': 210}
 
+_GPU_OPTIONS = {
+    'xla_gpu_enable_triton_gemm': False,  # cuBLAS is faster at these sizes, and needs no search
+    'xla_gpu_dot_merger_threshold_mb': 0,  # merged products are joined and cut up again in copies
+}
+
 
 class Executor:
     def __init__(self, config: ConfigDict, devices: Sequence[Any] | None = None) -> None:
@@ -34,7 +39,7 @@ class Executor:
         self.replicated = jax.NamedSharding(self.mesh, jax.P())
         self.forward = functools.partial(models.forward, config, platform=self.platform)
         self._loops = config.fused and self.platform == 'cpu'
-        self.eval_step = jax.jit(
+        self.eval_step = self.jit(
             self.on_each_device(self._apply, (jax.P(), jax.P(AXIS)), jax.P(AXIS))
         )
 
@@ -54,6 +59,10 @@ class Executor:
 
     def replicate(self, tree: Any) -> Any:
         return _place(tree, self.replicated)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        tuned = self.config.fused and self.platform == 'gpu'
+        return jax.jit(function, compiler_options=_GPU_OPTIONS if tuned else None, **options)
 
     def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         # Unchecked, so that gradients stay on their device until one explicit sum at the end.

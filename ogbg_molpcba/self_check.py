@@ -58,7 +58,9 @@ def differences(
         found = executor.apply(placed, molecules, batcher)
         if labels is not None:
             batch = executor.shard(batcher.batch(molecules, indices, labels))
-            grads, _ = jax.jit(functools.partial(gradient, executor, regression))(placed, batch)
+            grads, _ = executor.jit(functools.partial(gradient, executor, regression))(
+                placed, batch
+            )
             found |= {f'gradient of {name}': x for name, x in flatten(grads['params']).items()}
         return found
 

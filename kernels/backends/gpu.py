@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from kernels.block import Arrays, Kernel, Operands, Unsupported
 
 _MAX_ELEMENTS = 2**31 - 2**24  # offsets are 32-bit, and the last block overhangs
-_MAX_SUMMING_PROGRAMS = 4 * 132  # four on each multiprocessor of an H100
+_MULTIPROCESSORS = 132  # of an H100
 
 
 def check(backend: str, operands: Operands, min_capability: float) -> None:
@@ -28,12 +28,12 @@ def compute_capability() -> float | None:
     return float(device.compute_capability) if 'cuda' in device.client.platform_version else None
 
 
-def share_out(blocks: int, kernel: Kernel) -> tuple[int, int]:
+def share_out(blocks: int, kernel: Kernel, per_multiprocessor: int) -> tuple[int, int]:
     """Returns the number of programs, and of blocks for each.
 
     Every program writes a row of partial sums, so a kernel with sums gets fewer, longer ones.
     """
-    steps = pl.cdiv(blocks, _MAX_SUMMING_PROGRAMS) if kernel.sums else 1
+    steps = pl.cdiv(blocks, per_multiprocessor * _MULTIPROCESSORS) if kernel.sums else 1
     return pl.cdiv(blocks, steps), steps
 
 

@@ -9,13 +9,12 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels.backends import gpu
-from kernels.block import Arrays, Block, Kernel, Operands, Unsupported
+from kernels.block import Arrays, Block, Kernel, Operands, Unsupported, vary_together
 
 _THREADS = 128  # in a warpgroup; a row lies in their registers
 MAX_WIDTH = 8192
-_WHOLE = (
-    [()] if 'idx' in inspect.signature(plgpu.load).parameters else []
-)  # older jax wants an index
+# Older jax wants an index.
+_WHOLE = [()] if 'idx' in inspect.signature(plgpu.load).parameters else []
 
 
 class _Row(Block):
@@ -36,7 +35,7 @@ def check(operands: Operands) -> None:
 def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
     rows, width = operands.template.shape
     dtype = operands.template.dtype
-    programs, steps = gpu.share_out(rows, kernel)
+    programs, steps = gpu.share_out(rows, kernel, per_multiprocessor=16)
     per_access = next(n for n in (4, 2, 1) if width % (n * _THREADS) == 0)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=per_access)
     inputs, structure = jax.tree.flatten(operands)
@@ -83,6 +82,8 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
         compiler_params=plgpu.CompilerParams(),
         interpret=_interpreter() if interpret is True else interpret or None,
     )(*inputs)
+    # Inside `shard_map`, `plgpu.kernel` forgets over which axes its results vary.
+    results = vary_together((operands.template, results))[1]
     outputs = dict(zip(kernel.outputs, results, strict=False))
     return outputs | gpu.finish_sums(kernel, *results[len(outputs) :])
 

@@ -13,7 +13,7 @@ from kernels.benchmark.cases import CASES, Case
 from kernels.benchmark.measure import Row
 
 _SHAPES = [(6_656, 256), (33_280, 256)]  # the nodes, and the edges, of a batch of 256 molecules
-_ACCELERATOR_SHAPES = [(262_144, 256)]
+_BANDWIDTH_SHAPE = (262_144, 256)  # for LayerNorm on an accelerator: far larger than its caches
 _INTERPRETED_SHAPE = (9, 256)
 _HEADER = (
     f'  {"":11}{"forward":>10}{"":8}{"+backward":>10}{"":8}{"saved":>10}{"of copy":>9}'
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _measure(case: Case, arguments: argparse.Namespace) -> Iterator[Row]:
     on_cpu = jax.default_backend() == 'cpu'
-    shapes = arguments.shapes or _SHAPES + ([] if on_cpu else _ACCELERATOR_SHAPES)
+    shapes = arguments.shapes or _SHAPES + ([] if on_cpu or case.activation else [_BANDWIDTH_SHAPE])
     for dtype in arguments.dtypes:
         for shape in [*shapes, *[None] * (on_cpu and arguments.interpret)]:
             if shape is None:

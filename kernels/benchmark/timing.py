@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 
-_SAMPLE_SECONDS = 0.01  # quick calls are repeated, or the wait for the device would be the time
 
+def interleaved(
+    functions: Mapping[str, Callable[[], Any]], rounds: int, sample_seconds: float = 0.01
+) -> dict[str, list[float]]:
+    """Returns each function's seconds per call in each round, after a warm-up.
 
-def interleaved(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
-    """Returns each function's seconds per call in each round, after a warm-up."""
+    A quick call is repeated for `sample_seconds`, or the wait for the device would be the time.
+    """
     repeats = {}
     for name, function in functions.items():
         _seconds(function, 1)
-        repeats[name] = min(math.ceil(_SAMPLE_SECONDS / _seconds(function, 1)), 200)
+        repeats[name] = min(math.ceil(sample_seconds / _seconds(function, 1)), 200)
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(rounds):
         for name in list(functions)[:: -1 if turn % 2 else 1]:

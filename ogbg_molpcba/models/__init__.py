@@ -89,11 +89,12 @@ def forward(
     key: Array | None = None,
     *,
     platform: str = 'cpu',
+    operations: Any = kernels,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
     """Returns logits and embeddings, each [tiles, slots, ...]. A key switches dropout on.
 
-    The fused models choose their tactics by `platform`; `interpret` goes to their kernels.
+    The fused models choose their tactics by `platform`; `interpret` goes to their `operations`.
     """
     nodes, edges = (
         x.astype(np.float32).reshape(-1, x.shape[-1]) for x in (tiles.nodes, tiles.edges)
@@ -103,7 +104,7 @@ def forward(
             whole_steps = platform == 'tpu' and config.implementation in ('auto', 'mosaic_tpu')
             layers = (WholeStepLayers if whole_steps else Layers)(
                 config,
-                kernels,
+                operations,
                 dropout_keys(config, key),
                 implementation=config.implementation,
                 interpret=interpret,

@@ -78,9 +78,11 @@ class Topology:
         ends = jnp.cumsum(tiles.n_node, axis=1)
         slot = (jnp.arange(num_nodes)[:, None] >= ends[:, None, :]).sum(axis=-1)
         slot = jnp.where(slot < num_slots - 1, slot, num_slots)  # the last slot is padding
-        link = Link if platform == 'cpu' else DenseLink
-        edge_links = link(tiles.senders, num_nodes), link(tiles.receivers, num_nodes)
-        return Topology(*edge_links, link(slot, num_slots))
+        # A GPU indexes edges faster than it multiplies by so large a matrix.
+        of_edges = DenseLink if platform == 'tpu' else Link
+        of_nodes = Link if platform == 'cpu' else DenseLink
+        edge_links = of_edges(tiles.senders, num_nodes), of_edges(tiles.receivers, num_nodes)
+        return Topology(*edge_links, of_nodes(slot, num_slots))
 
     def nodes_per_graph(self) -> Array:
         return self.graph.sum(jnp.ones((self.graph.targets.size, 1)))

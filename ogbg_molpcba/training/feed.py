@@ -41,8 +41,7 @@ class Feed:
         return self._build_on_device(self._source, molecule, shape)
 
     def batches(self, steps: Iterable[int]) -> Iterator[Batch]:
-        # A device that builds its own batches needs no thread to be ahead: JAX queues the work.
-        return map(self.batch, steps) if self._on_device else ahead(self.batch, steps)
+        return ahead(self.batch, steps)
 
     def _build_own_tiles(
         self, source: Source, molecule: jax.Array, shape: tuple[int, int]

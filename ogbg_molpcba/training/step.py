@@ -79,4 +79,4 @@ def make_train_step(
         state = jax.tree.map(lambda new, old: jnp.where(is_good, new, old), new, old)
         return state, jnp.where(is_good, totals.loss / jnp.maximum(totals.labels, 1), jnp.nan)
 
-    return jax.jit(train_step, donate_argnums=0, out_shardings=executor.replicated)
+    return executor.jit(train_step, donate_argnums=0, out_shardings=executor.replicated)

@@ -31,9 +31,10 @@ def layer(backend, x, scale, key=KEY):
 def assert_same_as_reference(function, backend, *arguments):
     def results(backend):
         def loss(*arguments):
-            return jnp.sum(function(functools.partial(layer, backend), *arguments) * WEIGHTS)
+            y = function(functools.partial(layer, backend), *arguments)
+            return jnp.sum(y * WEIGHTS), y
 
-        return jax.jit(jax.value_and_grad(loss, range(len(arguments))))(*arguments)
+        return jax.jit(jax.grad(loss, range(len(arguments)), has_aux=True))(*arguments)
 
     for found, expected in zip(
         *map(jax.tree.leaves, (results(backend), results({'implementation': 'reference'}))),

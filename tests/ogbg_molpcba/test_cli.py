@@ -152,7 +152,15 @@ def test_a_terminal_gets_a_progress_bar(short_run):
 
 def test_benchmark_reports_both_sides(short_run):
     keys = short_run(message_passing_steps=1).to_dict()
-    process = start('benchmark', '--config=default', '--steps=2', '--output=b.json', *flags(**keys))
+    process = start(
+        'benchmark',
+        '--config=default',
+        '--steps=2',
+        '--output=b.json',
+        '--breakdown',
+        '--plot=b.png',
+        *flags(**keys),
+    )
     table, log = process.communicate()
     assert process.returncode == 0, log
     report = json.loads(Path('b.json').read_text())
@@ -160,3 +168,5 @@ def test_benchmark_reports_both_sides(short_run):
     assert f'{ratio:.2f}x' in table
     assert 0 < report['gradient_difference'] < 1e-4
     assert report['logit_difference'] < 1e-5
+    assert 'with stock operations' in table
+    assert Path('b.png').read_bytes().startswith(b'\x89PNG')

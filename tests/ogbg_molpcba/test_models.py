@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -8,6 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import kernels
 from ogbg_molpcba import Predictor, default_config, models
 from ogbg_molpcba import config as configuration
+from ogbg_molpcba.benchmark.stock_operations import StockOperations
 from ogbg_molpcba.data.features import featurise
 from ogbg_molpcba.data.walks import with_walks
 from ogbg_molpcba.executor import Executor
@@ -197,3 +199,23 @@ def test_dropout_is_independent_across_layers_steps_tiles_and_devices(monkeypatc
     signs = 2.0 * np.reshape(masks, (len(masks), -1)) - 1
     correlations = (signs @ signs.T)[np.triu_indices(len(masks), 1)] / np.sqrt(signs.shape[1])
     assert np.abs(correlations).max() < 5
+
+
+@pytest.mark.parametrize('name', ['default', 'default_graph_net'])
+def test_the_benchmarks_peer_has_as_many_parameters(name):
+    peer = pytest.importorskip('ogbg_molpcba.benchmark.peer', exc_type=ImportError)
+    config, _ = configuration.read_config_file(name)
+    ours = sum(x.size for x in jax.tree.leaves(models.param_shapes(config)))
+    assert sum(x.numel() for x in peer.make_model(config).parameters()) == ours
+
+
+@pytest.mark.parametrize('model', MODELS)
+def test_the_benchmarks_stock_operations_compute_what_the_kernels_do(model):
+    config = tiny_config(model=model, message_passing_steps=1, matmul_precision='highest')
+    molecules, params = awkward(config), random_params(config)
+    tiles = Executor(config).batcher(molecules).batch(molecules, np.arange(4)).graphs
+    found, expected = (
+        jax.jit(functools.partial(models.forward, config, operations=operations))(params, tiles)[0]
+        for operations in (StockOperations(), kernels)
+    )
+    assert relative_difference(found, expected) < 1e-4

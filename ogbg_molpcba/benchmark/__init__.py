@@ -1,0 +1,1 @@
+"""Times the fused model against the reference, in turn, on the same molecules."""
