@@ -17,6 +17,8 @@ def get_config() -> ConfigDict:
         latent_size=128,
         message_passing_steps=4,
         num_mlp_layers=1,
+        head_size=1024,
+        head_dropout_rate=0.5,
         optimizer='adamw',
         learning_rate=3e-3,
         weight_decay=0.05,
@@ -24,7 +26,7 @@ def get_config() -> ConfigDict:
         schedule='cosine',
         warmup_fraction=0.1,
         batch_size=128,
-        num_train_steps=4_000,
+        num_train_steps=3_200,
         eval_every_steps=200,
         checkpoint_every_steps=1_000,
     )

@@ -23,10 +23,8 @@ AXIS = 'tiles'
 # On a CPU a tile's activations should stay in cache. Elsewhere its products should be small.
 _TILE_NODES = {'cpu': 640, 'tpu': 230, 'gpu': 210}
 
-_GPU_OPTIONS = {
-    'xla_gpu_enable_triton_gemm': False,  # cuBLAS is faster at these sizes, and needs no search
-    'xla_gpu_dot_merger_threshold_mb': 0,  # merged products are joined and cut up again in copies
-}
+# At these sizes cuBLAS is about as fast as XLA's own products, and needs no long search.
+_GPU_OPTIONS = {'xla_gpu_enable_triton_gemm': False}
 
 
 class Executor:

@@ -11,6 +11,7 @@ from jax.experimental.pallas import triton as pltriton
 from kernels.backends import gpu
 from kernels.block import Arrays, Block, Kernel, Operands, Unsupported
 
+_BLOCK_ELEMENTS = 2048  # 16 to a thread, at four warps
 MAX_WIDTH = 16384
 
 
@@ -32,8 +33,8 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
     rows, width = operands.template.shape
     dtype = operands.template.dtype
     block_width = pl.next_power_of_2(width)
-    # Measured on an H100: with more operands, the larger block runs short of registers.
-    block_elements = 2048 if len(operands.rows) <= 2 else 1024
+    # Measured on an H100: with more than two operands, a smaller block is faster.
+    block_elements = _BLOCK_ELEMENTS // (1 if len(operands.rows) <= 2 else 2)
     block_rows = min(max(block_elements // block_width, 1), pl.next_power_of_2(rows))
     programs, steps = gpu.share_out(pl.cdiv(rows, block_rows), kernel, per_multiprocessor=4)
 

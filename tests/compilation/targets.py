@@ -54,7 +54,8 @@ def kernel_names(hlo):
     """The names of the Pallas kernels that the program launches."""
     is_kernel = re.compile(r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)')
     calls = (line for line in hlo.splitlines() if is_kernel.search(line))
-    return {re.search(r'[a-z][a-z_]*_(forward|backward)', line)[0] for line in calls}
+    names = (re.search(r'[a-z][a-z_]*_(forward|backward)', line)[0] for line in calls)
+    return {re.sub('^(transpose_|jvp_)*', '', name) for name in names}
 
 
 class Launch(NamedTuple):

@@ -17,20 +17,23 @@ from ogbg_molpcba.training.step import TrainState, make_train_step
 from tests.compilation import targets
 
 KERNELS = {
-    'default': {'relu', 'layer_norm'},
-    'default_graph_net': {'relu_layer_norm'},
-    'leaderboard': {'relu', 'layer_norm', 'relu_layer_norm'},
+    'default': {'v5e': {'graph_conv_step'}, 'h100': {'relu', 'layer_norm'}},
+    'default_graph_net': {'v5e': {'graph_net_step'}, 'h100': {'relu_layer_norm'}},
+    'leaderboard': {
+        'v5e': {'bond_net_step', 'relu', 'layer_norm'},
+        'h100': {'relu', 'layer_norm', 'relu_layer_norm'},
+    },
 }
 # Compiling the reference takes minutes, so only `make counts` asks for it.
 counts = pytest.mark.counts
 
 
 @functools.cache
-def compiled(name, target, *, train, chips=1, fused=True):
+def compiled(name, target, *, train, chips=1, **changes):
     config, _ = configuration.read_config_file(name)
     depth = min(config.message_passing_steps, 5)
     config = configuration.changed(
-        config, fused=fused, latent_size=256, batch_size=256, message_passing_steps=depth
+        config, latent_size=256, batch_size=256, message_passing_steps=depth, **changes
     )
     molecules = demo.read(split_seed=0).molecules
     molecules = with_walks(molecules) if configuration.needs_walks(config) else molecules
@@ -50,15 +53,15 @@ def compiled(name, target, *, train, chips=1, fused=True):
     return targets.compile_text(step, executor.mesh, state, batch, key)
 
 
-def named(name, *directions):
-    return {f'{kernel}_{direction}' for kernel in KERNELS[name] for direction in directions}
+def named(name, target, *directions):
+    return {f'{kernel}_{direction}' for kernel in KERNELS[name][target] for direction in directions}
 
 
 @pytest.mark.parametrize('name', KERNELS)
 @pytest.mark.parametrize(('target', 'chips'), [('v5e', 4), ('h100', 1)])
 def test_train_step(name, target, chips):
     hlo = compiled(name, target, train=True, chips=chips)
-    assert targets.kernel_names(hlo) == named(name, 'forward', 'backward')
+    assert targets.kernel_names(hlo) == named(name, target, 'forward', 'backward')
     if target == 'v5e':
         assert ' scatter(' not in hlo
         assert 'all-gather' not in hlo
@@ -69,8 +72,14 @@ def test_train_step(name, target, chips):
 @pytest.mark.parametrize(('target', 'chips'), [('v5e', 4), ('h100', 1)])
 def test_eval_step(name, target, chips):
     hlo = compiled(name, target, train=False, chips=chips)
-    assert targets.kernel_names(hlo) == named(name, 'forward')
+    assert targets.kernel_names(hlo) == named(name, target, 'forward')
     assert not re.search('all-gather|all-reduce', hlo)
+
+
+@pytest.mark.parametrize('changes', [{'matmul_precision': 'highest'}, {'dtype': 'bfloat16'}])
+def test_a_whole_step_kernel_at_other_precisions(changes):
+    hlo = compiled('default', 'v5e', train=True, activation='gelu', **changes)
+    assert targets.kernel_names(hlo) == named('default', 'v5e', 'forward', 'backward')
 
 
 @counts
