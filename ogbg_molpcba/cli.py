@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from ogbg_molpcba.errors import UserError
 
 _OVERRIDES = 'Any config key can be set with --config.KEY=VALUE.'
-_log = logging.getLogger(__name__)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +42,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     arguments = _parser().parse_args(argv or ['--help'])
     if overrides and arguments.command in ('export', 'compare'):
         raise UserError(f'{arguments.command} takes no --config options.')
+    for file in (getattr(arguments, name, None) for name in ('output', 'plot')):
+        if file and file.is_dir():
+            raise UserError(f'{file} is a folder. Give the name of a file to write.')
     arguments.overrides = overrides
     return arguments
 

@@ -90,7 +90,7 @@ EXECUTION_KEYS = (
 )
 
 _CHOICES = {
-    'split': ('auto', 'given', 'scaffold', 'random'),
+    'split': ('auto', 'given', 'scaffold', 'random', 'test'),
     'task_type': ('auto', 'classification', 'regression'),
     'decimal_mark': ('auto', '.', ','),
     'model': ('GraphConvNet', 'GraphNet', 'BondNet'),

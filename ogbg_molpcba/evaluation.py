@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from ogbg_molpcba import config as configuration
-from ogbg_molpcba import devices, metrics
+from ogbg_molpcba import devices, metrics, self_check
 from ogbg_molpcba.data.molecules import Dataset
 from ogbg_molpcba.data.sources import load_dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.executor import Executor
 from ogbg_molpcba.metrics import Scores
 from ogbg_molpcba.models.layers import Params
-from ogbg_molpcba.self_check import check_evaluation
 from ogbg_molpcba.storage.run import Run
 from ogbg_molpcba.tasks import Tasks
 
@@ -77,8 +76,14 @@ def evaluate(run: Run, overrides: Mapping[str, Any]) -> dict[str, Any]:
         )
     elif fingerprint != run.fingerprint:
         _log.warning("These are not the run's own splits: it may have trained on these molecules.")
+        if left_out := len(dataset.splits['train']):
+            _log.warning(
+                'The %d molecules of the train split are not scored. To score every molecule, '
+                'pass --config.split=test.',
+                left_out,
+            )
     if not any(len(dataset.splits[split]) for split in _HELD_OUT):
         raise UserError(f'{config.dataset} has no validation or test molecules to score.')
     executor = Executor(config)
-    check_evaluation(executor, params, dataset.molecules)
+    self_check.check(executor, params, dataset.molecules)
     return Evaluator(executor, dataset, run.tasks).results(step, params)[0]

@@ -1,4 +1,4 @@
-"""Keeps stored things whole: writes that appear entire or not at all, and checksums."""
+"""Keeps files whole: writes that appear entire or not at all, safe zips, and checksums."""
 
 import contextlib
 import csv
@@ -7,14 +7,16 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from ogbg_molpcba.errors import UserError
 
+_MAX_UNPACKED_BYTES = 2**32
 _SIGNED_NUMBER = re.compile(r'[+-]([\d.,]+([eE][+-]?\d+)?)?')
 
 
@@ -42,6 +44,26 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text(encoding='utf-8'))
     except (OSError, ValueError) as error:
         raise UserError(f'Cannot read {path}: {error}') from error
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Opens a zip, unless unpacking it would leave its folder or fill the disk."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise UserError(f'{path} is damaged: {error}.') from error
+    problem = ''
+    for name in archive.namelist():
+        member = PureWindowsPath(name)  # which understands both kinds of slash
+        if member.anchor or '..' in member.parts:
+            problem = f'its entry {name!r} would unpack outside its folder'
+    size = sum(member.file_size for member in archive.infolist())
+    if size > min(_MAX_UNPACKED_BYTES, 2**26 + 100 * path.stat().st_size):
+        problem = f'it would unpack to {size:,} bytes, far more than an archive of its size should'
+    if problem:
+        archive.close()
+        raise UserError(f'Refusing {path}: {problem}.')
+    return archive
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> str:

@@ -61,8 +61,13 @@ def score(outputs: np.ndarray, labels: np.ndarray, tasks: Tasks) -> tuple[Scores
     }, rows
 
 
+def merit(metric: str, value: float | None) -> float:
+    """A number that is higher for a better score."""
+    return -np.inf if value is None else -value if metric in ('loss', 'rmse') else value
+
+
 def is_better(metric: str, value: float, best: float) -> bool:
-    return value < best if metric in ('loss', 'rmse') else value > best
+    return merit(metric, value) > merit(metric, best)
 
 
 def describe(scores: Scores) -> str:

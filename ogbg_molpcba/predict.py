@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -52,12 +53,13 @@ def predict_file(
             outputs = model.outputs(molecules, embeddings)
             values = iter(np.hstack([outputs[kind] for kind in added]))
             for row, error in zip(chunk, errors, strict=True):
-                numbers = (
-                    [''] * len(names) if error else [f'{x:.9g}' for x in next(values).tolist()]
-                )
-                yield [*map(as_spreadsheet_text, row.cells), *numbers, row.problem or error]
+                numbers = [] if error else next(values).tolist()
+                if not all(map(math.isfinite, numbers)):
+                    error = "the model's output is not finite"
+                texts = [''] * len(names) if error else [f'{x:.9g}' for x in numbers]
+                num_bad += bool(error)
+                yield [*map(as_spreadsheet_text, row.cells), *texts, row.problem or error]
             num_rows += len(chunk)
-            num_bad += sum(map(bool, errors))
             bar.update(len(chunk))
 
     with progress_bar('Predicting', unit=' rows') as bar:

@@ -10,14 +10,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ogbg_molpcba import config as configuration
-from ogbg_molpcba import devices, models
+from ogbg_molpcba import devices, models, self_check
 from ogbg_molpcba.data.features import featurise
 from ogbg_molpcba.data.molecules import Molecules
 from ogbg_molpcba.data.walks import with_walks
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.executor import Executor
 from ogbg_molpcba.models.layers import Params
-from ogbg_molpcba.self_check import check_evaluation
 from ogbg_molpcba.storage.checkpoints import flatten
 from ogbg_molpcba.storage.run import Run
 from ogbg_molpcba.tasks import Tasks
@@ -81,7 +80,7 @@ class Predictor(_FromSmiles):
         if configuration.needs_walks(self.config):
             molecules = with_walks(molecules)
         if len(molecules) and not self._is_checked:
-            check_evaluation(self._executor, self.params, molecules)
+            self_check.check(self._executor, self.params, molecules)
             self._is_checked = True
         outputs = self._executor.apply(self.params, molecules, self._batcher, embeddings)
         logits = outputs['logits'] = self.tasks.in_label_units(outputs['logits'])

@@ -8,10 +8,8 @@ import logging
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import kernels
 from ogbg_molpcba import config as configuration
 from ogbg_molpcba.data.molecules import Molecules
 from ogbg_molpcba.errors import UserError
@@ -46,21 +44,21 @@ def differences(
     molecules: Molecules,
     labels: np.ndarray | None = None,
     regression: bool = False,
+    dropout: bool = False,
 ) -> dict[str, float]:
-    """Compares one batch without dropout: its logits, and given labels, every gradient."""
+    """Compares one batch: its logits, unless with dropout; and given labels, every gradient."""
+    key = np.asarray(jax.random.PRNGKey(0)) if dropout else None
     indices = np.arange(len(molecules))
 
     def outputs(executor: Executor) -> dict[str, Any]:
         # At full precision, or the rounding of matrix products would hide a small fault.
-        exact = configuration.changed(executor.config, matmul_precision='highest')
-        executor = Executor(exact, list(executor.mesh.devices))
+        executor = _changed(executor, matmul_precision='highest')
         batcher, placed = executor.batcher(molecules), executor.replicate(params)
-        found = executor.apply(placed, molecules, batcher)
+        found = {} if dropout else executor.apply(placed, molecules, batcher)
         if labels is not None:
             batch = executor.shard(batcher.batch(molecules, indices, labels))
-            grads, _ = executor.jit(functools.partial(gradient, executor, regression))(
-                placed, batch
-            )
+            step = executor.jit(functools.partial(gradient, executor, regression))
+            grads, _ = step(placed, batch, executor.replicate(key))
             found |= {f'gradient of {name}': x for name, x in flatten(grads['params']).items()}
         return found
 
@@ -78,33 +76,26 @@ def disagreement(found: dict[str, float], dtype: str) -> str:
     return ''
 
 
-def check_evaluation(executor: Executor, params: Params, molecules: Molecules) -> None:
-    first_batch = np.arange(min(len(molecules), executor.config.batch_size))
-    _check(executor, params, molecules.take(first_batch))
-
-
-def check_training(
-    executor: Executor, params: Params, molecules: Molecules, labels: np.ndarray, regression: bool
-) -> None:
-    _check(executor, params, molecules, labels, regression)
-
-
-def _check(
+def check(
     executor: Executor,
     params: Params,
     molecules: Molecules,
     labels: np.ndarray | None = None,
     regression: bool = False,
 ) -> None:
+    """Compares the first batch of `molecules`. Given labels, training is checked too."""
     config = executor.config
     if not (config.fused and config.self_check and executor.platform in CHECKED_PLATFORMS):
         return
     _log.info('Checking one batch against the reference.')
-
-    reference = Executor(configuration.changed(config, fused=False), list(executor.mesh.devices))
+    molecules = molecules.take(np.arange(min(len(molecules), config.batch_size)))
+    reference = _changed(executor, fused=False)
     found = differences(executor, reference, params, molecules, labels, regression)
     if labels is not None and config.dropout_rate:
-        found['dropout'] = _dropout_difference(executor)
+        # Flax draws other masks, so dropout is compared with the kernels' own plain form.
+        plain = _changed(executor, implementation='reference')
+        dropped = differences(executor, plain, params, molecules, labels, regression, dropout=True)
+        found |= {f'{name} with dropout': value for name, value in dropped.items()}
     if problem := disagreement(found, config.dtype):
         raise UserError(
             f'The fused model differs from the reference on this device ({problem}), so its '
@@ -115,14 +106,5 @@ def _check(
     _log.info('The fused model agrees with the reference to %.1g.', max(found.values()))
 
 
-def _dropout_difference(executor: Executor) -> float:
-    """Flax draws other masks, so dropout is compared with the kernel's own plain form."""
-    config = executor.config
-    x = jax.random.normal(jax.random.key(0), (1000, config.latent_size), config.dtype)
-
-    def value_and_gradient(implementation: str) -> jax.Array:
-        options = {'dropout_rate': config.dropout_rate, 'implementation': implementation}
-        y, backward = jax.vjp(lambda x: kernels.silu(x, key=jax.random.key(1), **options), x)
-        return jnp.stack([y, *backward(x)])
-
-    return relative_difference(*map(value_and_gradient, (config.implementation, 'reference')))
+def _changed(executor: Executor, **changes: Any) -> Executor:
+    return Executor(configuration.changed(executor.config, **changes), list(executor.mesh.devices))

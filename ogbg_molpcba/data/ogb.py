@@ -6,7 +6,7 @@ import gzip
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -23,12 +23,12 @@ from ogbg_molpcba.data.molecules import (
     Molecules,
 )
 from ogbg_molpcba.errors import UserError
+from ogbg_molpcba.files import open_archive
 
 _COUNTS = 'raw/num-node-list.csv.gz'
 _MAX_MOLECULES = 20_000_000
 _MAX_BONDS = 4 * MAX_ATOMS
 _MAX_LINE = 2**20
-_MAX_UNPACKED_BYTES = 2**32
 
 _Folder = Path | zipfile.Path
 
@@ -51,26 +51,6 @@ def read(path: Path) -> Dataset:
         if len(names) != 1:
             raise UserError(f'{path} is not an OGB zip: it must hold exactly one {_COUNTS}.')
         return _read_folder(zipfile.Path(archive, names[0].removesuffix(_COUNTS)))
-
-
-def open_archive(path: Path) -> zipfile.ZipFile:
-    """Opens a zip, unless unpacking it would leave its folder or fill the disk."""
-    try:
-        archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
-        raise UserError(f'{path} is damaged: {error}.') from error
-    problem = ''
-    for name in archive.namelist():
-        member = PureWindowsPath(name)  # which understands both kinds of slash
-        if member.anchor or '..' in member.parts:
-            problem = f'its entry {name!r} would unpack outside its folder'
-    size = sum(member.file_size for member in archive.infolist())
-    if size > min(_MAX_UNPACKED_BYTES, 2**26 + 100 * path.stat().st_size):
-        problem = f'it would unpack to {size:,} bytes, far more than an archive of its size should'
-    if problem:
-        archive.close()
-        raise UserError(f'Refusing {path}: {problem}.')
-    return archive
 
 
 def _read_folder(folder: _Folder) -> Dataset:

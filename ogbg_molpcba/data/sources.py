@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 from ml_collections import ConfigDict
 
@@ -43,6 +44,10 @@ def load_dataset(config: ConfigDict) -> Dataset:
     dataset = _open(name, config)
     if config.split == 'random':
         splits = random_split(len(dataset.molecules), config.split_seed)
+        dataset = dataclasses.replace(dataset, splits=splits)
+    elif config.split == 'test':
+        sizes_of = dict.fromkeys(dataset.splits, 0) | {'test': len(dataset.molecules)}
+        splits = {split: np.arange(size) for split, size in sizes_of.items()}
         dataset = dataclasses.replace(dataset, splits=splits)
     if needs_walks(config):
         dataset = _with_cached_walks(dataset, data_dir(config))

@@ -13,11 +13,11 @@ from ogbg_molpcba.data.molecules import SPLITS, Dataset
 from ogbg_molpcba.data.splits import random_split, scaffold_split
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.tables.formats import Row
-from ogbg_molpcba.tables.labels import Column, is_regression
+from ogbg_molpcba.tables.labels import Column, is_regression, read_labels
 from ogbg_molpcba.tables.reader import Table, normalise, open_table
 
 # Part of the cache key. Raise the number when the same file would be read differently.
-VERSIONS = (1, rdkit.__version__)
+VERSIONS = (2, rdkit.__version__)
 _SPLIT_NAMES = {
     **dict.fromkeys(['train', 'training'], 'train'),
     **dict.fromkeys(['valid', 'validation', 'val', 'dev'], 'validation'),
@@ -37,7 +37,7 @@ def read(path: Path, config: ConfigDict) -> Dataset:
 
     split_column = _split_column(table, columns, config)
     label_columns, ignored = _label_columns(table, columns, split_column, config.label_columns)
-    labels = np.stack([column.values(config.decimal_mark) for column in label_columns], axis=1)
+    labels = read_labels(label_columns, config.decimal_mark)
     regression = is_regression(label_columns, labels, config.task_type)
     method = config.split if config.split != 'auto' else 'given' if split_column else 'scaffold'
     given = _given_split(table, split_column) if method == 'given' else None
@@ -61,6 +61,11 @@ def read(path: Path, config: ConfigDict) -> Dataset:
         *([f'Not used as labels: {", ".join(ignored)}.'] if ignored else []),
         *([f'Skipped {len(skipped)} rows with invalid SMILES:', *skipped] if skipped else []),
     ]
+    if method == 'scaffold' and 2 * len(splits['train']) < len(molecules):
+        notes.append(
+            'Warning: most molecules share a scaffold, so under half of them are left to train on. '
+            'Consider --config.split=random.'
+        )
     metric = 'rmse' if regression else 'mean_average_precision'
     return Dataset(
         molecules, labels[valid], names, metric, splits, np.array(lines)[valid], tuple(notes)

@@ -12,9 +12,10 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from ogbg_molpcba.data import download, ogb
+from ogbg_molpcba.data import download
 from ogbg_molpcba.data.molecules import SPLITS, Dataset, Molecules
 from ogbg_molpcba.errors import UserError
+from ogbg_molpcba.files import open_archive
 from ogbg_molpcba.progress import progress_bar
 
 _NAME = 'ogbg_molpcba'
@@ -36,7 +37,7 @@ def locate(data_dir: Path) -> Path:
     # The builder finds the zip in `manual_dir`, so it downloads nothing. To unpack it, it would
     # need TensorFlow, so it finds that done too.
     with tempfile.TemporaryDirectory(dir=data_dir, prefix='.partial-') as unpacked:
-        with ogb.open_archive(archive) as opened:
+        with open_archive(archive) as opened:
             opened.extractall(Path(unpacked) / f'ZIP.{archive.name}')
         options = tfds.download.DownloadConfig(
             manual_dir=archive.parent, extract_dir=unpacked, try_download_gcs=False

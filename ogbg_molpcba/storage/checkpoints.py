@@ -109,7 +109,13 @@ class Checkpoints:
             raise UserError(f'{self.folder.parent} has no checkpoint yet.')
         if latest.best.step is None:
             _log.warning('The run has not been evaluated yet; using its step %d.', latest.step)
-        return latest if latest.best.step in (None, latest.step) else self.restore(latest.best.step)
+        if latest.best.step in (None, latest.step):
+            return latest
+        try:
+            return self.restore(latest.best.step)
+        except DamagedCheckpoint as error:
+            _log.warning('%s\nUsing the latest, step %d, in place of the best.', error, latest.step)
+            return latest
 
     def rewind(self, step: int) -> None:
         """Clears the way to train on from `step`. Damaged later checkpoints are set aside."""

@@ -1,5 +1,6 @@
 """`metrics.jsonl`, and the same figures as TensorBoard events."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ Record = dict[str, Any]
 
 def read_records(folder: Path) -> list[Record]:
     path = folder / 'metrics.jsonl'
-    lines = path.read_text(encoding='utf-8').splitlines(keepends=True) if path.exists() else []
-    # A kill or a full disk may have cut the last line short.
-    return [json.loads(line) for line in lines if line.endswith('}\n')]
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # a kill or a full disk may have spoilt a line
+            records.append(json.loads(line))
+    return records
 
 
 class MetricLog:

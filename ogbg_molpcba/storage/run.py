@@ -33,6 +33,16 @@ _RESUMABLE_KEYS = (
     'eval_every_steps',
     'checkpoint_every_steps',
 )
+_WRITTEN = (
+    'config.json',
+    'splits.csv',
+    'checkpoints',
+    'metrics.jsonl',
+    'events.out.tfevents.*',
+    'results.json',
+    'tasks.csv',
+    'curves.png',
+)
 _log = logging.getLogger(__name__)
 
 
@@ -86,7 +96,13 @@ class Run:
         return best.step, best.fill(models.param_shapes(self.config), prefix='params.')
 
     def check_resumes_stored_run(self) -> None:
-        """Refuses to go on from checkpoints of another model, or of other data."""
+        """Refuses to go on from another model or other data, or to overwrite other files."""
+        taken = [path for pattern in _WRITTEN for path in self.folder.glob(pattern)]
+        if taken and not (self.folder / 'run.json').exists():
+            raise UserError(
+                f"{self.folder} is not a run's folder, and a run would overwrite {taken[0]}. "
+                'Give another --workdir.'
+            )
         if not self.checkpoints().steps():
             return
         stored = Run.open(self.folder)
@@ -112,6 +128,13 @@ class Run:
             _log.info('Changed since the run stopped: %s', change)
 
     def write(self, dataset: Dataset) -> None:
+        description = {
+            'format_version': FORMAT_VERSION,
+            'feature_version': FEATURE_VERSION,
+            'tasks': dataclasses.asdict(self.tasks),
+            'data': self.fingerprint,
+        }
+        write_json(self.folder / 'run.json', description)  # first: it marks the folder as ours
         names = np.empty(len(dataset.molecules), object)
         for name, indices in dataset.splits.items():
             names[indices] = name
@@ -119,13 +142,6 @@ class Run:
             self.folder / 'splits.csv', ['row', 'split'], zip(dataset.origins, names, strict=True)
         )
         write_json(self.folder / 'config.json', self.config.to_dict())
-        description = {
-            'format_version': FORMAT_VERSION,
-            'feature_version': FEATURE_VERSION,
-            'tasks': dataclasses.asdict(self.tasks),
-            'data': self.fingerprint,
-        }
-        write_json(self.folder / 'run.json', description)
 
     def read_splits(self) -> dict[str, np.ndarray]:
         with (self.folder / 'splits.csv').open(newline='') as file:

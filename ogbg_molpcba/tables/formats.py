@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 from rdkit import Chem, rdBase
 
-from ogbg_molpcba.data.ogb import open_archive
 from ogbg_molpcba.errors import UserError
+from ogbg_molpcba.files import open_archive
 
 _MAX_LINE = 2**20
 _MAX_GUNZIPPED_BYTES = 2**33

@@ -1,6 +1,7 @@
 """Chooses the label columns of a table, and reads their cells as numbers."""
 
 import dataclasses
+import itertools
 import math
 import re
 import unicodedata
@@ -32,6 +33,9 @@ _IDENTIFIER = re.compile(
     r'(mol|molecule|compound|cmpd|cpd|chembl|pubchem|sample|row|entry|record|batch|lot|plate|cas|'
     r'reg|registry|catalog|serial)? ?(id|cid|no|nr|num|number|index|rn|regno)?|well|barcode|fold'
 )
+
+# Such a name is an identifier's only if the column holds whole numbers, all different.
+_PERHAPS_IDENTIFIER = re.compile(r'id.*|.*id|.* (no|nr|number|code)')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +72,12 @@ class Column:
             numbers = [int(self.cleaned[cell]) for cell in self.cells]
             if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
                 return 'row number'
+            if _PERHAPS_IDENTIFIER.fullmatch(normalise(self.name)):
+                return 'identifier'
         return ''
 
     def values(self, decimal_mark: str) -> np.ndarray:
-        mark = self._decimal_mark() if decimal_mark == 'auto' else decimal_mark
+        mark = self._unproven_decimal_mark() if decimal_mark == 'auto' else decimal_mark
         parsed = {cell: _parse(text, mark) for cell, text in self.cleaned.items()}
         if None in parsed.values():
             self.refuse(
@@ -80,6 +86,14 @@ class Column:
                 'or inactive, or empty. Correct it, or choose others with --config.label_columns.',
             )
         return np.fromiter(map(parsed.__getitem__, self.cells), np.float32, len(self.cells))
+
+    def refuse_words(self) -> None:
+        """Among measurements, 'inactive' read as 0 would be the most potent compound."""
+        if not _WORDS.keys().isdisjoint(self.cleaned.values()):
+            self.refuse(
+                lambda cell: self.cleaned[cell] in _WORDS,
+                'is a word in a column of numbers. Give it a number, or leave the cell empty.',
+            )
 
     def refuse(self, is_bad: Callable[[str], bool], problem: str) -> NoReturn:
         row = next(row for row, cell in enumerate(self.cells) if is_bad(cell))
@@ -91,16 +105,8 @@ class Column:
             f'{self.cells[row].strip()!r} {problem}'
         )
 
-    def _decimal_mark(self) -> str:
+    def _unproven_decimal_mark(self) -> str:
         numbers = [text for text in self.cleaned.values() if _NUMBER.fullmatch(text)]
-        certain = Counter(
-            mark
-            for text in numbers
-            for mark in '.,'
-            if mark in text and not _GROUPED.fullmatch(text)
-        )
-        if certain:
-            return certain.most_common(1)[0][0]
         # Only numbers such as 1,234 or 1.234 are left. A point is a decimal mark unless the file
         # has semicolons, as files do where a point groups thousands.
         doubtful = '.,' if self.table.reading.delimiter == ';' else ','
@@ -114,12 +120,28 @@ class Column:
         return '.'
 
 
+def read_labels(columns: Sequence[Column], decimal_mark: str) -> np.ndarray:
+    """[rows, columns]. One number that can be read only one way settles the mark for them all."""
+    certain = Counter(
+        mark
+        for column in columns
+        for text in column.cleaned.values()
+        for mark in '.,'
+        if mark in text and _NUMBER.fullmatch(text) and not _GROUPED.fullmatch(text)
+    )
+    if decimal_mark == 'auto' and certain:
+        decimal_mark = certain.most_common(1)[0][0]
+    return np.stack([column.values(decimal_mark) for column in columns], axis=1)
+
+
 def is_regression(columns: Sequence[Column], labels: np.ndarray, task_type: str) -> bool:
     """Labels of 0 and 1 are classes, other numbers measurements; anything between is refused."""
-    if task_type == 'regression':
-        return True
     other = ~(np.isnan(labels) | (labels == 0) | (labels == 1))
     continuous = other.any(axis=0)
+    for column in itertools.compress(columns, continuous):
+        column.refuse_words()
+    if task_type == 'regression':
+        return True
     for task in np.flatnonzero(continuous).tolist():
         values = labels[~np.isnan(labels[:, task]), task]
         few_classes = len(np.unique(values)) <= 3 < len(values) and (values % 1 == 0).all()

@@ -34,7 +34,8 @@ class Table:
     def rows(self) -> Iterator[Row]:
         """Streams the rows under the header, one cell for each column. Empty rows are left out."""
         width = len(self.columns)
-        for row in _filled_rows(self.path, self.reading):
+        keep_blank = width == 1 and not self.reading.is_sheet  # a missing SMILES, as pandas writes
+        for row in _filled_rows(self.path, self.reading, keep_blank):
             if row.line <= self.header_line:
                 continue
             cells = row.cells
@@ -108,9 +109,11 @@ def open_table(path: Path, smiles_column: str = '') -> Table:
     return min(found, key=lambda t: (_name_length(t.columns[t.smiles_column]), -len(t.columns)))
 
 
-def _filled_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _filled_rows(path: Path, reading: Reading, keep_blank: bool = False) -> Iterator[Row]:
     with formats.reading_errors(path):
-        yield from (row for row in reading.rows() if row.problem or any(map(str.strip, row.cells)))
+        for row in reading.rows():
+            if row.problem or any(map(str.strip, row.cells)) or (keep_blank and row.cells):
+                yield row
 
 
 def _name_length(name: str) -> int:
@@ -163,18 +166,21 @@ def _by_content(path: Path, reading: Reading, sample: list[Row]) -> Table | None
         raise UserError(f'{path} has SMILES in columns {numbers}. {_SMILES_HINT}')
     [column] = columns
     above = sample[: valid[column].index(True)]
-    # Skip invalid SMILES in the first rows: unlike a header, they are not made of words.
-    above = [
-        row
-        for row in above
-        if re.fullmatch(r'[\w .-]*[a-z]{3}[\w .-]*|[A-Z_ ]{3,}', _cell(row, column))
-    ]
+    above = [row for row in above if _could_be_header(row, column)]
     if above:
         header = max(above, key=lambda row: (len(_trimmed(row.cells)), row.line))
     else:
         names = [f'column_{i + 1}' for i in range(len(sample[0].cells))]
         header = Row(0, [*names[:column], 'smiles', *names[column + 1 :]])
     return _table(path, reading, sample, header, column)
+
+
+def _could_be_header(row: Row, column: int) -> bool:
+    """Unlike an invalid SMILES, a name has a letter that is no atom's, and no label beside it."""
+    name, others = _cell(row, column), _trimmed(row.cells[column + 1 :])
+    has_labels = others and all(re.fullmatch(r'[\d\s.,+-]*', cell) for cell in others)
+    has_other_letter = re.sub(r'Cl|Br|[BCNOPSFIbcnops\d\W_]', '', name)
+    return bool(re.fullmatch(r'[\w .-]{2,}', name) and has_other_letter and not has_labels)
 
 
 def _table(path: Path, reading: Reading, sample: list[Row], header: Row, column: int) -> Table:

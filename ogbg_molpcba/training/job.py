@@ -34,7 +34,7 @@ def train(config: ConfigDict, workdir: Path) -> dict[str, Any]:
     )
     run = Run(workdir, config, Tasks.of(dataset), dataset.fingerprint())
     _check_splits(dataset)
-    metric = _selection_metric(run, dataset)
+    metric = selection_metric(config, dataset)
     writes = jax.process_index() == 0
     with exclusively(workdir) if writes else contextlib.nullcontext():
         run.check_resumes_stored_run()
@@ -67,19 +67,19 @@ def _check_splits(dataset: Dataset) -> None:
         _log.warning('The test split is empty, so there will be no test score.')
 
 
-def _selection_metric(run: Run, dataset: Dataset) -> str:
+def selection_metric(config: ConfigDict, dataset: Dataset) -> str:
     """The validation score that picks the best checkpoint."""
-    metric = dataset.metric if run.config.best_metric == 'auto' else run.config.best_metric
+    metric = dataset.metric if config.best_metric == 'auto' else config.best_metric
     labels = dataset.labels[dataset.splits['validation']]
-    scores, _ = metrics.score(np.zeros_like(labels), labels, run.tasks)
+    scores, _ = metrics.score(np.zeros_like(labels), labels, Tasks.of(dataset))
     if metric not in scores:
         kind = 'regression' if dataset.regression else 'classification'
         raise UserError(f'config.best_metric {metric!r} is not a score for {kind}.')
-    if scores['num_scored_tasks'] < len(run.tasks.names):
+    if scores['num_scored_tasks'] < len(dataset.task_names):
         _log.warning(
             'Only %d of %d tasks can be scored on validation; the others have %s there.',
             scores['num_scored_tasks'],
-            len(run.tasks.names),
+            len(dataset.task_names),
             'no labels' if dataset.regression else 'only one class',
         )
     if scores[metric] is None:

@@ -8,13 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ogbg_molpcba import metrics
+from ogbg_molpcba import metrics, self_check
 from ogbg_molpcba.batching.graphs import Batch
 from ogbg_molpcba.data.molecules import Dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.evaluation import Evaluator
 from ogbg_molpcba.executor import Executor
-from ogbg_molpcba.self_check import check_training
 from ogbg_molpcba.storage.checkpoints import Selection
 from ogbg_molpcba.storage.logs import MetricLog, Record
 from ogbg_molpcba.storage.run import Run
@@ -48,7 +47,7 @@ class Trainer:
         if self.step == self.last_step or self._has_lost_patience:
             return
         first = self._feed.shuffle.at(self.step + 1)
-        check_training(
+        self_check.check(
             self.executor,
             self.state.params,
             self.dataset.molecules.take(first),

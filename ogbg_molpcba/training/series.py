@@ -9,10 +9,12 @@ import jax
 from ml_collections import ConfigDict
 
 from ogbg_molpcba import config as configuration
+from ogbg_molpcba import metrics
+from ogbg_molpcba.data.sources import load_dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.files import write_csv, write_json
 from ogbg_molpcba.storage.reports import format_table, headline_scores
-from ogbg_molpcba.training.job import train
+from ogbg_molpcba.training.job import selection_metric, train
 
 
 def train_seeds(config: ConfigDict, workdir: Path, seeds: Sequence[int]) -> str:
@@ -36,19 +38,23 @@ def train_seeds(config: ConfigDict, workdir: Path, seeds: Sequence[int]) -> str:
 def run_sweep(config: ConfigDict, workdir: Path, sweep: Callable[..., None]) -> str:
     """Trains each setting that `sweep(add)` adds. Returns a table, the best on validation first."""
     settings: list[dict[str, Any]] = []
-    sweep(lambda **changes: settings.append(changes))
+    try:
+        sweep(lambda **changes: settings.append(changes))
+    except Exception as error:
+        raise UserError(f"The config's sweep(add) fails: {error!r}") from error
     if not settings:
         raise UserError("The config's sweep(add) adds no settings.")
     configs = [configuration.changed(config, **changes) for changes in settings]
-    rows = []
+    metric = selection_metric(configs[0], load_dataset(configs[0]))
+    scored = []
     for changes, each in zip(settings, configs, strict=True):
         # Named by the setting alone, so that a sweep can be resumed with more steps.
         name = configuration.short_hash(changes)
         results = train(each, workdir / name)
-        rows.append({'run': name, **changes, **headline_scores(results)})
-        rows[-1]['validation loss'] = results['validation']['loss']
-    metric = next(k for k in rows[0] if k.startswith('validation') and rows[0][k] is not None)
-    rows.sort(key=lambda row: row[metric], reverse=not metric.endswith(('RMSE', 'loss')))
+        row = {'run': name, **changes, **headline_scores(results)}
+        row['validation loss'] = results['validation']['loss']
+        scored.append((metrics.merit(metric, results['validation'].get(metric)), row))
+    rows = [row for _, row in sorted(scored, key=lambda pair: -pair[0])]
     if jax.process_index() == 0:
         header = list({key: None for row in rows for key in row})
         write_csv(workdir / 'sweep.csv', header, (map(row.get, header) for row in rows))

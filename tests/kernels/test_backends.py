@@ -146,7 +146,7 @@ def test_errors_name_the_cause(call, message):
 
 @pytest.mark.skipif(jax.default_backend() == 'tpu', reason='needs a machine without a TPU')
 def test_a_named_back_end_never_turns_into_another():
-    with pytest.raises((ValueError, AssertionError), match='(?i)interpret|TPU|CompilerParams'):
+    with pytest.raises((ValueError, AssertionError), match=r'(?i)interpret|TPU|CompilerParams'):
         kernels.relu(X, implementation='mosaic_tpu')
 
 

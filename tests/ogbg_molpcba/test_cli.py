@@ -42,6 +42,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ('sweep --config=test', 'no sweep'),
         ('eval --workdir=absent', 'does not exist'),
         ('eval', '--workdir'),
+        ('export --workdir=absent --output=.', 'is a folder'),
     ],
 )
 def test_a_mistake_gives_one_message_and_leaves_nothing(arguments, message, command):
@@ -67,6 +68,26 @@ def test_shipped_configs_load_by_path_and_by_name(path):
     assert (
         configuration.read_config_file(str(path))[0] == configuration.read_config_file(path.stem)[0]
     )
+
+
+def test_a_missing_key_has_the_flax_examples_value():
+    flax = {
+        'optimizer': 'adam',
+        'learning_rate': 1e-3,
+        'batch_size': 256,
+        'num_train_steps': 100_000,
+        'log_every_steps': 100,
+        'eval_every_steps': 1_000,
+        'checkpoint_every_steps': 10_000,
+        'dropout_rate': 0.1,
+        'add_virtual_node': False,
+        'add_undirected_edges': True,
+        'add_self_loops': True,
+        'skip_connections': True,
+    }
+    Path('empty.py').write_text('def get_config():\n    return {}\n')
+    for name in ('empty.py', 'default'):
+        assert flax.items() <= configuration.read_config_file(name)[0].to_dict().items()
 
 
 def test_the_shipped_sweep_has_every_combination():
@@ -120,10 +141,10 @@ def test_a_sweep_ends_in_a_table_with_the_best_first(short_run, command):
     )
     keys = short_run(num_train_steps=2).to_dict()
     header, _, *rows = command(
-        'sweep', '--config=mine.py', '--workdir=s', *flags(**keys)
+        'sweep', '--config=mine.py', '--workdir=s', *flags(**keys | {'best_metric': 'roc_auc'})
     ).splitlines()
-    assert header.split('|')[3].strip() == 'validation mean AP'
-    scores = [float(row.split('|')[3]) for row in rows]
+    assert header.split('|')[4].strip() == 'validation ROC-AUC'
+    scores = [float(row.split('|')[4]) for row in rows]
     assert scores == sorted(set(scores), reverse=True)
     assert len(Path('s/sweep.csv').read_text().splitlines()) == 4
 

@@ -59,9 +59,17 @@ def test_rows_come_out_once_and_in_order_however_they_are_chunked(
 
 
 def test_a_list_without_a_header_or_a_bond_loses_no_row(run):
-    _, *rows = run('C(\nC\nO\n[Na+].[Cl-]\n', name='in.txt')
-    assert [row[0] for row in rows] == ['C(', 'C', 'O', '[Na+].[Cl-]']
-    assert np.isfinite(numbers(rows[1:], 1, 3)).all()
+    _, *rows = run('C(\nc1ccnc1\nC\n""\nCCO\nO\n[Na+].[Cl-]\n', name='in.txt')
+    assert [row[0] for row in rows] == ['C(', 'c1ccnc1', 'C', '', 'CCO', 'O', '[Na+].[Cl-]']
+    assert np.isfinite(numbers(rows[4:], 1, 3)).all()
+
+
+def test_an_output_that_is_not_finite_is_a_bad_row(tmp_path):
+    params = random_params(config := tiny_config())
+    params['params']['Dense_1']['bias'][0] = np.nan
+    (tmp_path / 'in.smi').write_text('CCO\n')
+    predict.predict_file(Predictor(config, params), tmp_path / 'in.smi', tmp_path / 'out.csv')
+    assert (tmp_path / 'out.csv').read_text().endswith(",,,the model's output is not finite\n")
 
 
 def test_text_stays_text_in_a_spreadsheet(run):

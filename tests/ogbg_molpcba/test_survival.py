@@ -15,7 +15,9 @@ import ogbg_molpcba
 from ogbg_molpcba import UserError
 from ogbg_molpcba import config as configuration
 from ogbg_molpcba.data import cache
+from ogbg_molpcba.data.sources import data_dir
 from ogbg_molpcba.storage import checkpoints
+from ogbg_molpcba.storage.logs import read_records
 from ogbg_molpcba.storage.run import Run, exclusively
 from ogbg_molpcba.training.job import train
 from tests.ogbg_molpcba.support import FIXTURES, LABELS, finish, flags, records, start, write_table
@@ -80,6 +82,7 @@ def test_stopped_again_and_again_equals_never_stopped(short_run, tmp_path):
             assert 'Traceback' not in log
     finish(start(*arguments(config, workdir)))
     assert_same_run(workdir, tmp_path / 'whole')
+    assert list((data_dir(config) / 'compiled').glob('jit_train_step-*'))
 
 
 @pytest.mark.parametrize('damage', [lambda x: x[: len(x) // 2], lambda x: x[:-999] + bytes(999)])
@@ -90,6 +93,29 @@ def test_a_damaged_latest_checkpoint_falls_back(damage, copy, finished, short_ru
     assert 'is damaged' in caplog.text
     assert 'Falling back' in caplog.text
     assert_same_run(copy, finished)
+
+
+def test_a_damaged_best_checkpoint_gives_way_to_the_latest(tmp_path, caplog):
+    store = checkpoints.Checkpoints(tmp_path)
+    for step in (1, 2):
+        store.save(step, {'x': np.array([step])}, checkpoints.Selection(step=1, score=0.5))
+    assert store.best().step == 1
+    (tmp_path / '1/manifest.ocdbt').write_bytes(b'')
+    assert store.best().step == 2
+    assert 'in place of the best' in caplog.text
+
+
+def test_a_spoilt_line_of_the_log_is_passed_over(copy, finished):
+    with (copy / 'metrics.jsonl').open('ab') as log:
+        log.write(b'\0\0\xff{"step": 13}\n{"step": 1')
+    assert read_records(copy) == read_records(finished)
+
+
+def test_a_folder_of_other_files_is_not_overwritten(short_run, tmp_path):
+    before = write_table(tmp_path / 'splits.csv').read_text()
+    with pytest.raises(UserError, match=r'would overwrite .*splits\.csv'):
+        train(short_run(), tmp_path)
+    assert (tmp_path / 'splits.csv').read_text() == before
 
 
 def test_a_full_disk_loses_no_checkpoint(copy, short_run):

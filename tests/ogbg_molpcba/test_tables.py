@@ -133,6 +133,9 @@ def test_smi(read):
         ('smiles,y\nC,"1,234"\nCC,12\n', 'line 2.*thousands'),
         ('smiles;y\nC;1,5\nCC;1.234\n', "line 3, column 'y'"),
         ('smiles,y\nC,-1\nCC,1\nCCC,-1\nO,1\n', 'line 2.*neither 0 nor 1'),
+        ('smiles,IC50\nC,12.5\nCC,inactive\nO,300\n', "line 3.*'inactive' is a word"),
+        ('smiles\ta\tb\nC\t2,5\t1.250\nCC\t1,75\t850\n', "line 2, column 'b'"),
+        ('c1ccccc,1\nCCO,0\nCCN,1\n', "line 1: 'c1ccccc'"),
         ('smiles,id\nC,1\n', 'no label column'),
         ('a smiles,b smiles,y\nCCC,CCO,1\n', 'smiles_column'),
         ('x,y\n1,2\n', 'no column of SMILES'),
@@ -168,6 +171,17 @@ def test_choices_and_skipped_rows_are_said_again_from_the_cache(read, caplog, mo
         assert_is_clean(read(text, 'moved.csv', skip_invalid=True))
     for said in ("column 'smiles'", "'id' (identifier)", 'Skipped 1 rows', "line 5: 'C('"):
         assert said in caplog.text
+
+
+def test_distinct_whole_numbers_under_an_identifiers_name_are_not_labels(read):
+    rows = [f'{"C" * i},{i * i},{i * 7},{i * 11},{i / 8}\n' for i in range(1, 7)]
+    dataset = read('Mol,ZINCID,Vial No,Compound Code,lipid\n' + ''.join(rows))
+    assert (dataset.task_names, len(dataset.molecules)) == (('lipid',), 6)
+
+
+def test_one_common_scaffold_is_pointed_out(read):
+    rows = [f'c1ccccc1{"C" * i},1\n' for i in range(17)] + ['C1CC1,0\n', 'C1CCC1,0\n', 'CO,0\n']
+    assert 'share a scaffold' in read('smiles,y\n' + ''.join(rows)).notes[-1]
 
 
 def test_split_methods(read, tmp_path):

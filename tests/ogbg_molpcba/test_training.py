@@ -70,6 +70,9 @@ def test_eval_refuses_data_that_has_changed_unless_it_is_named(finished, command
     printed = json.loads(command('eval', f'--workdir={workdir}', *flags(dataset=config['dataset'])))
     stored = json.loads((finished / 'results.json').read_text())
     assert printed['test']['roc_auc'] == pytest.approx(1 - stored['test']['roc_auc'])
+    everything = flags(dataset=config['dataset'], split='test')
+    printed = json.loads(command('eval', f'--workdir={workdir}', *everything))
+    assert printed['test']['num_molecules'] == len(SMILES)
 
 
 def test_fused_and_reference_on_any_number_of_devices_log_the_same(
@@ -183,6 +186,7 @@ def test_fine_tuning_keeps_the_body_under_a_new_head(finished, short_run, tmp_pa
     assert start.pop('Dense_1')['kernel'].shape == (16, 1)
     del source['Dense_1']
     jax.tree.map(np.testing.assert_array_equal, start, source)
+    assert train(config, tmp_path / 'tuned')['test']['num_scored_tasks'] == 1
     with pytest.raises(UserError, match=r'--config\.latent_size=16'):
         train(short_run(init_from=finished, latent_size=8), tmp_path)
 
@@ -214,6 +218,17 @@ class TestSelfCheck:
         with pytest.raises(UserError, match=r'gradient of LayerNorm_0\.scale.*self_check=False'):
             train(short_run(), tmp_path)
         assert not (tmp_path / 'metrics.jsonl').exists()
+
+    def test_a_wrong_dropout_mask_stops_training(self, short_run, tmp_path, monkeypatch):
+        right = kernels.relu
+
+        def wrong(x, *, key=None, **options):
+            is_plain = key is None or options['implementation'] == 'reference'
+            return right(x, key=key if is_plain else jax.random.fold_in(key, 1), **options)
+
+        monkeypatch.setattr(kernels, 'relu', wrong)
+        with pytest.raises(UserError, match='with dropout'):
+            train(short_run(), tmp_path)
 
     def test_wrong_logits_stop_evaluation_unless_the_check_is_off(
         self, finished, command, monkeypatch
