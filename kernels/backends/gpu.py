@@ -33,7 +33,10 @@ def share_out(blocks: int, kernel: Kernel, per_multiprocessor: int) -> tuple[int
 
     Every program writes a row of partial sums, so a kernel with sums gets fewer, longer ones.
     """
-    steps = pl.cdiv(blocks, per_multiprocessor * _MULTIPROCESSORS) if kernel.sums else 1
+    steps = 1
+    if kernel.sums:
+        fewest = min(blocks // _MULTIPROCESSORS, 4)  # unless that leaves multiprocessors idle
+        steps = max(pl.cdiv(blocks, per_multiprocessor * _MULTIPROCESSORS), fewest)
     return pl.cdiv(blocks, steps), steps
 
 

@@ -33,7 +33,7 @@ def launch(kernel: Kernel, operands: Operands, interpret: Any) -> Arrays:
     rows, width = operands.template.shape
     dtype = operands.template.dtype
     block_width = pl.next_power_of_2(width)
-    # Measured on an H100: the backward pass of the longest recipes is faster in smaller blocks.
+    # Measured on an H100: a long recipe is faster in smaller blocks.
     is_long = len(operands.rows) + (operands.seed is not None) > 3
     block_elements = _BLOCK_ELEMENTS // (2 if is_long else 1)
     block_rows = min(max(block_elements // block_width, 1), pl.next_power_of_2(rows))
