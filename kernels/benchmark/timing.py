@@ -22,6 +22,8 @@ def interleaved(
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(rounds):
         for name in list(functions)[:: -1 if turn % 2 else 1]:
+            # Untimed, or this sample would pay for the last function freeing its memory.
+            _seconds(functions[name], 1)
             samples[name].append(_seconds(functions[name], repeats[name]))
     return samples
 
