@@ -2,7 +2,7 @@
 
     python main.py --config=configs/accurate.py --config.dataset=assays.csv
 
-About four minutes on 2 cores for 20,000 molecules; docs/results.md has its scores.
+About three minutes on 2 cores for 20,000 molecules; docs/results.md has its scores.
 """
 
 from ml_collections import ConfigDict
