@@ -1,5 +1,6 @@
 """Tables and pictures for people: of one run, and of several side by side."""
 
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ _CURVES = {
     **{f'validation_{key}': f'Validation {title}' for key, title in SCORES.items()},
     'molecules_per_second': 'Molecules per second',
 }
+_log = logging.getLogger(__name__)
 
 
 def write_task_table(path: Path, tasks: Mapping[str, Sequence[Scores]]) -> None:
@@ -53,6 +55,10 @@ def plot_curves(path: Path, runs: Mapping[str, Sequence[Record]]) -> None:
 
 def compare(folders: Sequence[Path], picture: Path) -> str:
     """Draws the runs' curves together, and returns a table of their scores and speed."""
+
+    def data(folder: Path) -> Any:
+        return read_json(folder / 'run.json')['data']
+
     rows, runs = [], {}
     for folder in folders:
         config = read_json(folder / 'config.json')
@@ -69,6 +75,8 @@ def compare(folders: Sequence[Path], picture: Path) -> str:
             results = read_json(folder / 'results.json')
             row |= {'best step': results['step'], **headline_scores(results)}
         rows.append(row)
+    if any(data(folder) != data(folders[0]) for folder in folders):
+        _log.warning('These runs have different data or splits, so their scores do not compare.')
     plot_curves(picture, runs)
     return format_table(rows)
 

@@ -1,5 +1,6 @@
 """The parameters that a run starts from: random, or another run's under a new head."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ogbg_molpcba.data.molecules import Dataset
 from ogbg_molpcba.errors import UserError
 from ogbg_molpcba.models.layers import Params
 from ogbg_molpcba.storage.run import Run
+
+_log = logging.getLogger(__name__)
 
 
 class Keys(NamedTuple):
@@ -52,5 +55,8 @@ def _source_params(config: ConfigDict) -> Params:
             f'config.init_from: the run in {source.folder} has another model. '
             f'To match it, pass {" ".join(differences)}'
         )
-    params = source.best_params()[1]['params']
-    return {name: value for name, value in params.items() if name != models.head_name(config)}
+    step, params = source.best_params()
+    _log.info('Starting from step %d of %s, with a new last layer.', step, source.folder)
+    return {
+        name: value for name, value in params['params'].items() if name != models.head_name(config)
+    }
