@@ -146,8 +146,7 @@ def test_inconsistent_data_is_refused_by_name(file, change, message, load, tmp_p
     ('entry', 'size', 'message'),
     [('../up', 1, 'outside its folder'), ('/root', 1, 'outside'), ('big', 10**8, 'unpack to')],
 )
-def test_a_dangerous_archive_is_refused(entry, size, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(ogb, '_MAX_UNPACKED_BYTES', 10**7)
+def test_a_dangerous_archive_is_refused(entry, size, message, tmp_path):
     path = write_zip(tmp_path / 'mine.zip', ogb_files())
     with zipfile.ZipFile(path, 'a', zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(entry, bytes(size))
