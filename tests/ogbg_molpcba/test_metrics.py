@@ -15,7 +15,9 @@ def test_scores_equal_scikit_learns_ties_and_missing_labels_included(distinct):
     labels[generator.random(labels.shape) < 0.3] = np.nan
     summary, rows = score(logits, labels, Tasks(tuple('abcdef')))
 
-    known = [(y[~np.isnan(y)], x[~np.isnan(y)]) for x, y in zip(logits.T, labels.T, strict=True)]
+    # Given float32, recent scikit-learn computes in float32.
+    columns = zip(logits.T.astype(float), labels.T.astype(float), strict=True)
+    known = [(y[~np.isnan(y)], x[~np.isnan(y)]) for x, y in columns]
     for name, oracle in [
         ('mean_average_precision', sklearn.average_precision_score),
         ('roc_auc', sklearn.roc_auc_score),
