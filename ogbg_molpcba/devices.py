@@ -42,6 +42,9 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
         )
     except (ValueError, RuntimeError) as error:
         raise UserError(f'Cannot join the other hosts: {error}') from error
+    if jax.default_backend() == 'cpu':
+        # With jax 0.12, CPU hosts wait forever in a step that one of them loaded from the cache.
+        jax.config.update('jax_enable_compilation_cache', False)
 
 
 def backend_name(config: ConfigDict) -> str:
