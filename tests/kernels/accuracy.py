@@ -6,9 +6,11 @@ import jax
 
 from kernels.benchmark import oracle
 from kernels.benchmark.cases import with_gradients
+from tests.optimiser import optimiser
 
 
 @functools.cache
+@optimiser(on=True)
 def _problem(case, shape, dtype, seed):
     inputs, cotangents = case.inputs(shape, dtype, seed)
     arguments = inputs, jax.random.key(seed), cotangents

@@ -2,6 +2,7 @@ import pytest
 
 import kernels
 from kernels.benchmark.measure import PALLAS, runs_here
+from tests.optimiser import optimiser
 
 
 class Backend(dict):
@@ -27,4 +28,6 @@ class Backend(dict):
 
 @pytest.fixture(params=[name for name in kernels.IMPLEMENTATIONS if name != 'auto'])
 def backend(request):
-    return Backend(request.param)
+    backend = Backend(request.param)
+    with optimiser(on=not backend['interpret']):
+        yield backend

@@ -6,6 +6,7 @@ import pytest
 from ogbg_molpcba import cli, devices
 from ogbg_molpcba.training.job import train
 from tests.ogbg_molpcba.support import tiny_config, write_table
+from tests.optimiser import optimiser
 
 SHORT_RUN = {
     'num_train_steps': 12,
@@ -25,6 +26,12 @@ def private_caches(tmp_path_factory):
         patch.setenv('TFDS_DATA_DIR', str(cache / 'tfds'))
         patch.setenv('no_proxy', '127.0.0.1')
         devices.set_up(fused=True, cache_dir=cache / 'ogbg_molpcba' / 'compiled')
+        yield
+
+
+@pytest.fixture(autouse=True)
+def optimised_only_if_marked(request):
+    with optimiser(on='optimised' in request.keywords):
         yield
 
 

@@ -41,6 +41,7 @@ def fused_against_reference(config):
     return max(found.values())
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize('fused', [True, False])
 @pytest.mark.parametrize('path', sorted(FIXTURES.glob('golden/*.npz')), ids=lambda path: path.stem)
 def test_logits_loss_and_gradients_match_the_flax_example(path, fused):

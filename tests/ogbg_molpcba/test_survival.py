@@ -49,6 +49,7 @@ def wait_until(condition, process):
         time.sleep(0.001)
 
 
+@pytest.mark.optimised
 def test_stopped_again_and_again_equals_never_stopped(short_run, tmp_path):
     config = short_run(num_train_steps=70, log_every_steps=4, eval_every_steps=10)
     finish(start(*arguments(config, tmp_path / 'whole')))
