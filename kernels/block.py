@@ -27,6 +27,10 @@ class Block:
     def mean(self, x: Array) -> Array:
         return self.sum(x) * (1 / self.width)
 
+    def weighted_mean(self, x: Array, weights: Array | None) -> Array:
+        """The mean of `x` times a weight for each column."""
+        return self.mean(x if weights is None else x * weights)
+
     def first(self, x: Array) -> Array:
         """The first column. Kernels cannot slice a value, so they select and sum."""
         return self.sum(jnp.where(self.column == 0, x, 0.0))

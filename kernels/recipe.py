@@ -58,9 +58,10 @@ class Recipe:
             activated = self._activate(block, values)
             total = _add(activated, values.get('residual'))
             h, inverse_deviation = _normalise(block, total, self.epsilon)
-            g = _multiply(dy, values.get('scale'))
-            grads = {'d_scale': dy * h, 'd_offset': dy}
-            dy = block.once(inverse_deviation * (g - block.mean(g) - h * block.mean(g * h)))
+            scale, d_scale = values.get('scale'), block.once(dy * h)
+            grads = {'d_scale': d_scale, 'd_offset': dy}
+            centred = _multiply(dy, scale) - block.weighted_mean(dy, scale)
+            dy = block.once(inverse_deviation * (centred - h * block.weighted_mean(d_scale, scale)))
             grads['d_residual'] = dy
             dy = _add(dy, values.get('d_activated'))
             if self.activation == 'relu':

@@ -14,6 +14,17 @@ class _WholeArray(Block):
 
 
 class _Tuned(_WholeArray):
+    def weighted_mean(self, x: Array, weights: Array | None) -> Array:
+        plain = super().weighted_mean
+        if weights is None:
+            return plain(x, None)
+
+        def as_product(x: Array, weights: Array) -> Array:
+            return jnp.dot(x, weights[0] / self.width, precision='highest')[:, None]
+
+        # On a CPU, XLA would write out all of x * weights before it sums.
+        return lax.platform_dependent(x, weights, cpu=as_product, default=plain)
+
     def once(self, x: Array) -> Array:
         # On a CPU, XLA would copy the whole chain of operations into each loop that reads `x`.
         return lax.platform_dependent(x, cpu=_fusion_barrier, default=lambda x: x)
