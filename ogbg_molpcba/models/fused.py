@@ -41,6 +41,9 @@ def graph_net(
             'nodes': _update_params(params, node_mlp, 3 * step),
             'graphs': _update_params(params, node_mlp + 1, 3 * step + 2),
         }
+        if step == layers.config.message_passing_steps - 1:
+            # Only the graphs are read out, so nothing would use these two LayerNorms.
+            of_step['edges']['norm'] = of_step['nodes']['norm'] = None
         state = layers.step(_graph_net_step, of_step, state, topology)
     return state[2]
 
