@@ -35,7 +35,7 @@ class Batcher:
         self.num_tiles = num_devices * max(tiles_per_device, 1)
         per_tile = math.ceil(batch_size / self.num_tiles)
         # Spare slots let other tiles take more molecules when one holds a large one.
-        self.num_slots = 1 + per_tile if self.num_tiles == 1 else _round_up(2 + 1.2 * per_tile)
+        self.num_slots = 1 + per_tile if self.num_tiles == 1 else _round_up(1 + 1.2 * per_tile)
         if sizes is None:
             self.shapes = [np.array([*map(_round_up, per_tile * typical * (0.3, 0.32))])]
         else:
