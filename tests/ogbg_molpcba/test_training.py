@@ -164,7 +164,7 @@ def test_warm_up_then_cosine_decay():
 
 
 def test_clipping_momentum_and_weight_decay():
-    params = {'kernel': np.full((1, 1), 2.0), 'bias': np.full(1, 2.0)}
+    params = {'kernel': np.float32([[2]]), 'bias': np.float32([2])}
 
     def updates(gradient, **keys):
         optimizer = make_optimizer(tiny_config(learning_rate=1, **keys), 10)
