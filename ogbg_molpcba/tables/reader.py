@@ -51,7 +51,7 @@ class Table:
                     f'{self.path}, line {row.line}: the row has {len(cells)} cells, but the header '
                     f'has {width}.{advice}'
                 )
-            if any('\n' in part and self._is_row(part) for part in cells):
+            if any('\n' in cell for cell in cells) and self._joins_rows(cells):
                 raise UserError(f'{self.path}, line {row.line}: a stray quote joins several rows.')
             yield row if len(cells) == width else row._replace(cells=(cells + [''] * width)[:width])
 
@@ -67,16 +67,21 @@ class Table:
             )
         return found[0]
 
-    def _is_row(self, cell: str) -> bool:
-        """Whether a cell of several lines has swallowed a whole row."""
-        if not self.reading.delimiter:
+    def _joins_rows(self, cells: list[str]) -> bool:
+        """Whether a row of several lines is really several rows."""
+        delimiter = self.reading.delimiter
+        if not delimiter:
             return False
-        rows = [line.split(self.reading.delimiter) for line in cell.splitlines()[1:]]
+        # Quotes that open and close in one column leave every line as wide as a row.
+        lines = delimiter.join(cells).splitlines()
+        if '\n' not in cells[-1] and all(x.count(delimiter) == len(cells) - 1 for x in lines):
+            return True
+        inner = [line.split(delimiter) for cell in cells for line in cell.splitlines()[1:]]
         return any(
             len(row) > self.smiles_column
             and len(row) >= len(self.columns) - 1
             and is_smiles(row[self.smiles_column])
-            for row in rows
+            for row in inner
         )
 
 

@@ -122,6 +122,8 @@ def test_smi(read):
         ('smiles,name,hit\nCCO,a,1\nCC,1,2-diol,\nC,b,0\n', 'line 3: the row has 4 cells'),
         (CLEAN[:-8], 'line 4: the row has 4 cells'),
         (CLEAN.replace('benzene', '"benzene'), 'line 3: a quote is never closed'),
+        ('name,smiles,hit\n"a,CCO,1\nb",CCN,0\nc,CC,1\n', 'line 2: a stray quote'),
+        ('smiles,name,hit\nCCO,"a,1\nxyz,b",0\nCC,c,1\n', 'line 2: a stray quote'),
         (CLEAN.replace('CCN', '[]'), r"table.csv.*\n  line 4: '\[\]'"),
         (CLEAN.replace('CCN', ''), 'line 4.*empty SMILES'),
         (CLEAN.replace('N,1,1', 'N,1,maybe'), "line 4, column 'toxic': 'maybe'"),
