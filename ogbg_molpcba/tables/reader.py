@@ -133,10 +133,12 @@ def _by_name(path: Path, reading: Reading, sample: list[Row], wanted: str) -> Ta
             i for i, name in enumerate(names) if not wanted and 'smiles' in name
         ]
 
+    def is_certain(row: Row, column: int) -> bool:
+        return bool(wanted) or normalise(row.cells[column]) in _PLAIN_SMILES_NAMES
+
     def holds_smiles(row: Row, column: int) -> bool:
         below = [other for other in sample if other.line > row.line]
-        is_certain = wanted or normalise(row.cells[column]) in _PLAIN_SMILES_NAMES
-        return bool(is_certain) or any(is_smiles(_cell(other, column)) for other in below)
+        return is_certain(row, column) or any(is_smiles(_cell(other, column)) for other in below)
 
     # A title may mention SMILES too, but the header has more cells, or a plainer name.
     headers = [(row, [i for i in named(row) if holds_smiles(row, i)]) for row in sample]
@@ -147,7 +149,10 @@ def _by_name(path: Path, reading: Reading, sample: list[Row], wanted: str) -> Ta
         headers, key=lambda x: (-len(_trimmed(x[0].cells)), _name_length(x[0].cells[x[1][0]]))
     )
     above = [row for row in sample if row.line < header.line]
-    if any(len(cell := _cell(row, columns[0])) > 2 and is_smiles(cell) for row in above):
+    follows_smiles = any(len(x := _cell(row, columns[0])) > 2 and is_smiles(x) for row in above)
+    follows_header = any(len(_trimmed(row.cells)) >= len(header.cells) for row in above)
+    looks_like_data = not is_certain(header, columns[0]) and _has_labels(header, columns[0])
+    if follows_smiles or (follows_header and looks_like_data):
         return None  # a row of data that happens to mention SMILES
     if len(columns) > 1:
         names = ' and '.join(repr(header.cells[i]) for i in columns)
@@ -182,10 +187,16 @@ def _by_content(path: Path, reading: Reading, sample: list[Row]) -> Table | None
 
 def _could_be_header(row: Row, column: int) -> bool:
     """Unlike an invalid SMILES, a name has a letter that is no atom's, and no label beside it."""
-    name, others = _cell(row, column), _trimmed(row.cells[column + 1 :])
-    has_labels = others and all(re.fullmatch(r'[\d\s.,+-]*', cell) for cell in others)
+    name = _cell(row, column)
     has_other_letter = re.sub(r'Cl|Br|[BCNOPSFIbcnops\d\W_]', '', name)
-    return bool(re.fullmatch(r'[\w .-]{2,}', name) and has_other_letter and not has_labels)
+    return bool(re.fullmatch(r'[\w .-]{2,}', name) and has_other_letter) and not _has_labels(
+        row, column
+    )
+
+
+def _has_labels(row: Row, column: int) -> bool:
+    others = _trimmed(row.cells[column + 1 :])
+    return bool(others) and all(re.fullmatch(r'[\d\s.,+-]*', cell) for cell in others)
 
 
 def _table(path: Path, reading: Reading, sample: list[Row], header: Row, column: int) -> Table:

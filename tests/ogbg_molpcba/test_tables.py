@@ -138,6 +138,7 @@ def test_smi(read):
         ('smiles,IC50\nC,12.5\nCC,inactive\nO,300\n', "line 3.*'inactive' is a word"),
         ('smiles\ta\tb\nC\t2,5\t1.250\nCC\t1,75\t850\n', "line 2, column 'b'"),
         ('c1ccccc,1\nCCO,0\nCCN,1\n', "line 1: 'c1ccccc'"),
+        ('structure,y\nno smiles,1\nCCO,0\nCCN,1\n', "line 2: 'no smiles'"),
         ('smiles,id\nC,1\n', 'no label column'),
         ('a smiles,b smiles,y\nCCC,CCO,1\n', 'smiles_column'),
         ('x,y\n1,2\n', 'no column of SMILES'),
