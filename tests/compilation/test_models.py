@@ -18,7 +18,7 @@ from tests.compilation import targets
 
 KERNELS = {
     'default': {'v5e': {'graph_conv_step'}, 'h100': {'relu', 'layer_norm'}},
-    'default_graph_net': {'v5e': {'graph_net_step'}, 'h100': {'relu_layer_norm'}},
+    'default_graph_net': {'v5e': {'graph_net_step'}, 'h100': {'relu', 'relu_layer_norm'}},
     'leaderboard': {
         'v5e': {'bond_net_step', 'relu', 'layer_norm'},
         'h100': {'relu', 'layer_norm', 'relu_layer_norm'},
