@@ -55,10 +55,6 @@ def plot_curves(path: Path, runs: Mapping[str, Sequence[Record]]) -> None:
 
 def compare(folders: Sequence[Path], picture: Path) -> str:
     """Draws the runs' curves together, and returns a table of their scores and speed."""
-
-    def data(folder: Path) -> Any:
-        return read_json(folder / 'run.json')['data']
-
     rows, runs = [], {}
     for folder in folders:
         config = read_json(folder / 'config.json')
@@ -75,7 +71,8 @@ def compare(folders: Sequence[Path], picture: Path) -> str:
             results = read_json(folder / 'results.json')
             row |= {'best step': results['step'], **headline_scores(results)}
         rows.append(row)
-    if any(data(folder) != data(folders[0]) for folder in folders):
+    first, *others = (read_json(folder / 'run.json')['data'] for folder in folders)
+    if any(data != first for data in others):
         _log.warning('These runs have different data or splits, so their scores do not compare.')
     plot_curves(picture, runs)
     return format_table(rows)

@@ -189,9 +189,8 @@ def _could_be_header(row: Row, column: int) -> bool:
     """Unlike an invalid SMILES, a name has a letter that is no atom's, and no label beside it."""
     name = _cell(row, column)
     has_other_letter = re.sub(r'Cl|Br|[BCNOPSFIbcnops\d\W_]', '', name)
-    return bool(re.fullmatch(r'[\w .-]{2,}', name) and has_other_letter) and not _has_labels(
-        row, column
-    )
+    is_name = re.fullmatch(r'[\w .-]{2,}', name) and has_other_letter
+    return bool(is_name) and not _has_labels(row, column)
 
 
 def _has_labels(row: Row, column: int) -> bool:

@@ -18,6 +18,7 @@ from ogbg_molpcba.data import cache
 from ogbg_molpcba.data.sources import data_dir
 from ogbg_molpcba.storage import checkpoints
 from ogbg_molpcba.storage.logs import read_records
+from ogbg_molpcba.storage.reports import compare
 from ogbg_molpcba.storage.run import Run, exclusively
 from ogbg_molpcba.training.job import train
 from tests.ogbg_molpcba.support import FIXTURES, LABELS, finish, flags, records, start, write_table
@@ -168,6 +169,16 @@ def test_a_moved_run_goes_on_unfused_for_more_steps_with_its_data_moved(
     train(short_run(num_train_steps=14, fused=False, dataset=moved), copy)
     assert records(copy)[:-1] == before
     assert records(copy)[-1]['step'] == 14
+
+
+def test_comparing_runs_of_different_data_warns(copy, finished, tmp_path, caplog):
+    compare([finished, copy], tmp_path / 'same.png')
+    assert 'different data' not in caplog.text
+    description = json.loads((copy / 'run.json').read_text())
+    description['data']['splits'] = 'another hash'
+    (copy / 'run.json').write_text(json.dumps(description))
+    compare([finished, copy], tmp_path / 'different.png')
+    assert 'different data' in caplog.text
 
 
 def test_a_second_process_in_a_live_workdir_is_refused(short_run, tmp_path):
